@@ -1,0 +1,1 @@
+"""One file per backend: its limits as data, and its adapter."""

@@ -1,0 +1,1 @@
+"""The call, its checks, and the choice of a backend."""

@@ -1,0 +1,1 @@
+"""Differentiable operators whose rows keep their bits in any batch."""

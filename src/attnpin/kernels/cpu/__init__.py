@@ -1,0 +1,1 @@
+"""Our CPU kernels: thin operators over the C++ core."""

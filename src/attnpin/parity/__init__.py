@@ -1,0 +1,1 @@
+"""Checks that a model keeps the guarantee, and lock files that record it."""

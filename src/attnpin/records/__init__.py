@@ -1,0 +1,1 @@
+"""Plain records that every layer reads. This package imports nothing else of attnpin."""

@@ -1,0 +1,72 @@
+"""What selection knows of a call: plain values, with no tensors and no exact lengths."""
+
+from typing import NamedTuple
+
+import torch
+
+from attnpin.records.call import UNLIMITED, Call, Layout
+from attnpin.records.device import Device
+
+
+class Request(NamedTuple):
+    device: Device
+    dtype: torch.dtype
+    head_dim: int
+    value_dim: int
+    layout: Layout = "dense"
+    grouped: bool = False  # fewer key/value heads than query heads
+    causal: bool = False
+    window: bool = False
+    softcap: bool = False
+    sinks: bool = False
+    alibi: bool = False
+    mask: bool = False
+    bias: bool = False
+    dropout: bool = False
+    lse: bool = False
+    page_size: int = 0  # 0 unless paged
+    training: bool = False  # some input needs a gradient
+    bias_gradient: bool = False
+    alibi_gradient: bool = False
+    deterministic: bool = False
+    invariant: bool = False
+
+
+def describe(call: Call, device: Device, deterministic: bool, invariant: bool) -> Request:
+    """The request that `call` makes. Runs on every call, and under Dynamo."""
+    q, k, v, sinks, slopes, bias = call.q, call.k, call.v, call.sinks, call.alibi_slopes, call.bias
+    grad = torch.is_grad_enabled()
+    bias_gradient = grad and bias is not None and bias.requires_grad
+    alibi_gradient = grad and slopes is not None and slopes.requires_grad
+    training = grad and (
+        q.requires_grad
+        or k.requires_grad
+        or v.requires_grad
+        or bias_gradient
+        or alibi_gradient
+        or (sinks is not None and sinks.requires_grad)
+    )
+    q_shape, v_shape = q.shape, v.shape
+    return Request(
+        device,
+        q.dtype,
+        q_shape[-1],
+        v_shape[-1],
+        call.layout,
+        q_shape[-2] != v_shape[-2],
+        call.causal,
+        call.window != (UNLIMITED, UNLIMITED),
+        call.softcap != 0.0,
+        sinks is not None,
+        slopes is not None,
+        call.mask is not None,
+        bias is not None,
+        call.dropout_p != 0.0,
+        call.return_lse,
+        0 if call.block_table is None else v_shape[1],
+        training,
+        bias_gradient,
+        alibi_gradient,
+        deterministic,
+        invariant,
+    )
