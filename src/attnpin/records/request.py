@@ -30,9 +30,22 @@ class Request(NamedTuple):
     alibi_gradient: bool = False
     deterministic: bool = False
     invariant: bool = False
+    autotune: bool = True  # whether a kernel may be tuned by timing, unless deterministic
+
+    def steady(self) -> "Request":
+        """This request without what changes between one model's sampling and its training.
+
+        An invariant policy chooses by this, so that its choice can't depend on layout or gradient
+        mode. The chosen backend's objections to the whole request are then errors.
+        """
+        return self._replace(
+            layout="dense", page_size=0, training=False, bias_gradient=False, alibi_gradient=False
+        )
 
 
-def describe(call: Call, device: Device, deterministic: bool, invariant: bool) -> Request:
+def describe(
+    call: Call, device: Device, deterministic: bool, invariant: bool, autotune: bool = True
+) -> Request:
     """The request that `call` makes. Runs on every call, and under Dynamo."""
     q, k, v, sinks, slopes, bias = call.q, call.k, call.v, call.sinks, call.alibi_slopes, call.bias
     grad = torch.is_grad_enabled()
@@ -69,4 +82,5 @@ def describe(call: Call, device: Device, deterministic: bool, invariant: bool) -
         alibi_gradient,
         deterministic,
         invariant,
+        autotune,
     )
