@@ -1,10 +1,13 @@
 """Every backend, and the order in which `auto` tries them."""
 
 from attnpin.backends.base import Backend
+from attnpin.backends.reference import Reference
 from attnpin.records.request import Request
 
 # One line per backend. `auto` tries them from the top, but for the exceptions in `order`.
-_LISTED: tuple[Backend, ...] = ()
+_LISTED: tuple[Backend, ...] = (
+    Reference(),
+)
 
 BACKENDS: dict[str, Backend] = {backend.name: backend for backend in _LISTED}
 

@@ -1,0 +1,16 @@
+"""Keeping plain Python out of Dynamo's sight."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+def constant(function: Function) -> Function:
+    """Have Dynamo run `function` while tracing and keep its result. Arguments must be plain values.
+
+    This is all that `torch.compiler.assume_constant_result` does, but that imports Dynamo, which
+    would add seconds to `import attnpin` and load Triton.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
