@@ -2,10 +2,12 @@
 
 from attnpin.backends.base import Backend
 from attnpin.backends.reference import Reference
+from attnpin.backends.triton import Triton
 from attnpin.records.request import Request
 
 # One line per backend. `auto` tries them from the top, but for the exceptions in `order`.
 _LISTED: tuple[Backend, ...] = (
+    Triton(),
     Reference(),
 )
 

@@ -1,1 +1,1 @@
-"""Our GPU kernels. Their modules import Triton, so load them only when needed."""
+"""Our GPU kernels. `operators` is the one module here that loads without the triton package."""

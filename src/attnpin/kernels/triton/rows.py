@@ -1,0 +1,102 @@
+"""Reductions over rows, a program to a row.
+
+A row is read in chunks whose size follows its length alone. Chunks are added lane by lane, from
+left to right, and the lanes are then folded in a fixed tree.
+"""
+
+import triton
+import triton.language as tl
+
+from attnpin.kernels.triton.arithmetic import finite_or_zero, sum_rows
+
+
+@triton.jit
+def _row(x, strides):
+    return x + tl.program_id(0).to(tl.int64) * strides[0]
+
+
+@triton.jit
+def _load(row, stride, column, N, other):
+    return tl.load(row + column.to(tl.int64) * stride, column < N, other).to(tl.float32)
+
+
+@triton.jit
+def _fold(lanes):
+    return tl.sum(sum_rows(lanes[None, :]), 0)
+
+
+@triton.jit
+def _sum(row, stride, N, CHUNK: tl.constexpr):
+    lanes = tl.zeros((CHUNK,), tl.float32)
+    for start in range(0, N, CHUNK):
+        lanes += _load(row, stride, start + tl.arange(0, CHUNK), N, 0.0)
+    return _fold(lanes)
+
+
+@triton.jit
+def row_sum_kernel(x, out, strides, N, CHUNK: tl.constexpr):
+    tl.store(out + tl.program_id(0), _sum(_row(x, strides), strides[1], N, CHUNK))
+
+
+@triton.jit
+def norm_kernel(
+    x, weight, bias, out, strides, N, eps, weight_offset, CENTER: tl.constexpr, CHUNK: tl.constexpr
+):
+    row = _row(x, strides)
+    count = tl.cast(N, tl.float32)
+    mean = 0.0
+    if CENTER:
+        mean = tl.div_rn(_sum(row, strides[1], N, CHUNK), count)
+    lanes = tl.zeros((CHUNK,), tl.float32)
+    for start in range(0, N, CHUNK):
+        column = start + tl.arange(0, CHUNK)
+        values = tl.where(column < N, _load(row, strides[1], column, N, 0.0) - mean, 0.0)
+        lanes = tl.fma(values, values, lanes)
+    scale = tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(_fold(lanes), count) + eps))
+    out += tl.program_id(0).to(tl.int64) * N
+    for start in range(0, N, CHUNK):
+        column = start + tl.arange(0, CHUNK)
+        values = (_load(row, strides[1], column, N, 0.0) - mean) * scale
+        if weight is not None:
+            values *= _load(weight, 1, column, N, 0.0) + weight_offset
+        if bias is not None:
+            values += _load(bias, 1, column, N, 0.0)
+        tl.store(out + column, values.to(out.dtype.element_ty), column < N)
+
+
+@triton.jit
+def logprobs_kernel(logits, tokens, out, lse, strides, N, temperature, CHUNK: tl.constexpr):
+    row = _row(logits, strides)
+    token = tl.load(tokens + tl.program_id(0))
+    known = (token >= 0) & (token < N)
+    tl.device_assert(known, "attnpin: a token lies outside the vocabulary")
+    coldness = tl.div_rn(1.0, temperature)
+    top, lanes = float("-inf"), tl.zeros((CHUNK,), tl.float32)
+    for start in range(0, N, CHUNK):
+        values = _load(row, strides[1], start + tl.arange(0, CHUNK), N, float("-inf"))
+        new_top = tl.maximum(top, tl.max(values, 0))
+        shift = finite_or_zero(new_top)
+        decay = tl.exp((top - shift) * coldness)
+        lanes = tl.fma(lanes, decay, tl.exp((values - shift) * coldness))
+        top = new_top
+    log_total = tl.log(_fold(lanes))
+    chosen = tl.load(row + token * strides[1], known, float("nan")).to(tl.float32)
+    tl.store(out + tl.program_id(0), (chosen - top) * coldness - log_total)
+    tl.store(lse + tl.program_id(0), tl.fma(top, coldness, log_total))
+
+
+@triton.jit
+def logprobs_gradient_kernel(
+    logits, tokens, lse, grad, out, strides, N, temperature, CHUNK: tl.constexpr
+):
+    row = _row(logits, strides)
+    token = tl.load(tokens + tl.program_id(0))
+    shift = tl.load(lse + tl.program_id(0))
+    coldness = tl.div_rn(1.0, temperature)
+    factor = tl.load(grad + tl.program_id(0)).to(tl.float32) * coldness
+    out += tl.program_id(0).to(tl.int64) * N
+    for start in range(0, N, CHUNK):
+        column = start + tl.arange(0, CHUNK)
+        chances = tl.exp(tl.fma(_load(row, strides[1], column, N, 0.0), coldness, -shift))
+        gradient = (tl.where(column == token, 1.0, 0.0) - chances) * factor
+        tl.store(out + column, gradient.to(out.dtype.element_ty), column < N)

@@ -1,0 +1,70 @@
+"""Compiles the kernels that a call would launch, for a card that isn't there."""
+
+import re
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import pytest
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from attnpin.kernels.triton import launch
+
+# The most that one block may use, in bytes, by compute capability (CUDA programming guide).
+SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}
+SHARED_MEMORY[120] = SHARED_MEMORY[86]
+TENSOR_MEMORY_COLUMNS = 512
+
+
+class Launch(NamedTuple):
+    """A kernel as Triton would specialise it for the arguments that it was given."""
+
+    source: ASTSource
+    target: GPUTarget
+    options: object
+
+    @property
+    def name(self):
+        return self.source.name
+
+    def compile(self):
+        return triton.compile(self.source, target=self.target, options=self.options.__dict__)
+
+
+@contextmanager
+def launches(arch):
+    """Collect launches in a list, and run none. CPU tensors stand in for the card's."""
+    target = GPUTarget("cuda", arch, 32)
+    backend = make_backend(target)
+    seen = []
+
+    def run(kernel, *arguments, grid, warmup, **named):
+        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        bound = bind(*arguments, **named)
+        options, signature, constants, attributes = kernel._pack_args(backend, named, *bound)
+        seen.append(Launch(ASTSource(kernel, signature, constants, attributes), target, options))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(JITFunction, "run", run)
+        patch.setattr(launch, "capability", lambda device: divmod(arch, 10))
+        yield seen
+
+
+def matrix_instructions(compiled):
+    """The kinds of tensor-core instruction in a kernel, with the tile's width left out."""
+    pattern = r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)\.[\w.:]+"
+    return {re.sub(r"n\d+k", "k", found) for found in re.findall(pattern, compiled.asm["ptx"])}
+
+
+def registers_and_spills(compiled):
+    """Registers per thread, and bytes of stack per thread, which is where registers spill."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()))

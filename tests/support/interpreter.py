@@ -1,0 +1,150 @@
+"""Runs Triton kernels on CPU tensors, in Triton's interpreter, with its faults repaired.
+
+Setting TRITON_INTERPRET would change every kernel defined afterwards, Triton's own and
+Inductor's too, for the life of the process. Here kernels stay as they are, and each launch is
+diverted for as long as `interpreted()` is open.
+"""
+
+import types
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.errors import InterpreterError
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime.jit import JITFunction
+
+from attnpin.kernels.triton import launch
+
+# Products that one tensor-core instruction sums before it rounds.
+MMA_DEPTH = 16
+
+
+class DeviceAssertion(ValueError):
+    """What on a GPU would be an asynchronous assertion."""
+
+
+def _widen(handle):
+    if handle.dtype.scalar == tl.bfloat16:
+        return (handle.data.astype(np.uint32) << 16).view(np.float32)
+    return handle.data
+
+
+def _round_to_bfloat16(values):
+    rounded = torch.tensor(np.array(values, dtype=np.float32)).bfloat16()
+    return rounded.view(torch.uint16).numpy()
+
+
+def _cast(_, source, dtype, rounding=None):
+    """The stock casts truncate to bfloat16, and mangle its subnormals and NaNs."""
+    if dtype.scalar == tl.bfloat16:
+        return TensorHandle(_round_to_bfloat16(_widen(source)), tl.bfloat16)
+    return TensorHandle(_widen(source).astype(interpreter._get_np_dtype(dtype)), dtype.scalar)
+
+
+def _fma(_, x, y, z):
+    """The stock one rounds twice."""
+    return TensorHandle((x.data.astype(np.float64) * y.data + z.data).astype(np.float32), z.dtype)
+
+
+def _dot(_, a, b, total, precision, imprecise):
+    """A chain of roundings along the inner dimension, as on a GPU, where 16-bit products go in
+    groups: so bits don't depend on a row's place, and do depend on where a tile starts."""
+    depth = 1 if a.dtype.scalar == tl.float32 else MMA_DEPTH
+    a_MCK = np.array(_widen(a), np.float64, order="C").reshape(a.data.shape[0], -1, depth)
+    b_NCK = np.array(_widen(b).T, np.float64, order="C").reshape(b.data.shape[1], -1, depth)
+    result = total.data
+    for products in np.einsum("mck,nck->cmn", a_MCK, b_NCK, order="C"):
+        result = (result + products).astype(np.float32)
+    return TensorHandle(result, tl.float32)
+
+
+def _assert(_, condition, message):
+    if not condition.data.all():
+        raise DeviceAssertion(message)
+
+
+def _extents(arguments):
+    for argument in arguments:
+        if isinstance(argument, tuple):
+            yield from _extents(argument)
+        elif isinstance(argument, torch.Tensor) and argument.numel():
+            steps = zip(argument.shape, argument.stride(), strict=True)
+            last = sum((size - 1) * stride for size, stride in steps)
+            yield argument.data_ptr(), argument.data_ptr() + last * argument.element_size()
+
+
+def _bounded(access, mask_position, extents):
+    """`access`, refusing any address that lies in none of the launch's tensors."""
+
+    def checked(builder, pointers, *rest, **named):
+        touched = pointers.data[np.broadcast_to(rest[mask_position].data, pointers.data.shape)]
+        if touched.size:
+            low, high = int(touched.min()), int(touched.max())
+            if not any(first <= low and high <= last for first, last in extents):
+                raise IndexError("a kernel reached outside its tensors")
+        return access(builder, pointers, *rest, **named)
+
+    return checked
+
+
+@cache
+def _rewritten(function):
+    # The rewriter adds its own names to the function's globals, so it gets a copy of them.
+    copy = types.FunctionType(function.__code__, dict(function.__globals__))
+    return interpreter.FunctionRewriter(copy).rewrite_ast()
+
+
+def _repair(patch, arguments, assertions):
+    builder = InterpreterBuilder
+    patch.setattr(builder, "cast_impl", _cast)
+    patch.setattr(builder, "create_fp_to_fp", _cast)
+    patch.setattr(builder, "create_fma", _fma)
+    patch.setattr(builder, "create_dot", _dot)
+    patch.setattr(builder, "create_assert", _assert)
+    extents = list(_extents(arguments))
+    patch.setattr(builder, "create_masked_load", _bounded(builder.create_masked_load, 0, extents))
+    patch.setattr(builder, "create_masked_store", _bounded(builder.create_masked_store, 1, extents))
+    options = replace(interpreter.InterpreterOptions(), debug=assertions, sanitize_overflow=False)
+    patch.setattr(interpreter.interpreter_builder, "options", options)
+    patch.setattr(JITFunction, "__call__", lambda self, *a, **k: _rewritten(self.fn)(*a, **k))
+    patch.setattr(interpreter, "_patch_lang", _patch_language)
+
+
+_stock_patch_language = interpreter._patch_lang
+
+
+def _patch_language(_):
+    # The stock function patches whichever of these two modules a function's globals hold.
+    both = types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
+    scope = _stock_patch_language(both)
+    # Triton 3.6 calls int() on an array of one element, which NumPy 2.4 refuses.
+    scope.set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())
+    return scope
+
+
+@contextmanager
+def interpreted(capability=(9, 0), assertions=True):
+    """Send kernel launches to the interpreter, with the tiles of a card of that capability."""
+
+    def run(kernel, *arguments, grid, warmup, debug=False, **named):
+        executor = interpreter.GridExecutor(_rewritten(kernel.fn), kernel.arg_names, grid)
+        # The tensors are on the CPU already; copying them back would count as writing to inputs.
+        executor._init_args_hst = lambda arguments, named: (arguments, named)
+        executor._restore_args_dev = lambda *_: None
+        with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
+            _repair(patch, (*arguments, *named.values()), debug and assertions)
+            try:
+                executor(*arguments, **named)
+            except InterpreterError as error:
+                raise error.__cause__ from None
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(JITFunction, "run", run)
+        patch.setattr(launch, "capability", lambda device: capability)
+        yield
