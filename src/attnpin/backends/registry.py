@@ -1,13 +1,27 @@
 """Every backend, and the order in which `auto` tries them."""
 
 from attnpin.backends.base import Backend
+from attnpin.backends.cudnn import Cudnn
+from attnpin.backends.flash2 import Flash2
+from attnpin.backends.flash3 import Flash3
+from attnpin.backends.flash4 import Flash4
+from attnpin.backends.flex import Flex
 from attnpin.backends.reference import Reference
+from attnpin.backends.sdpa_efficient import SdpaEfficient
+from attnpin.backends.sdpa_flash import SdpaFlash
 from attnpin.backends.triton import Triton
 from attnpin.records.request import Request
 
 # One line per backend. `auto` tries them from the top, but for the exceptions in `order`.
 _LISTED: tuple[Backend, ...] = (
+    Flash3(),
+    Flash4(),
+    Flash2(),
+    SdpaFlash(),
+    Cudnn(),
+    SdpaEfficient(),
     Triton(),
+    Flex(),
     Reference(),
 )
 

@@ -31,15 +31,26 @@ class Request(NamedTuple):
     deterministic: bool = False
     invariant: bool = False
     autotune: bool = True  # whether a kernel may be tuned by timing, unless deterministic
+    mixed_bias: bool = False  # `bias` has another dtype than q
 
     def steady(self) -> "Request":
         """This request without what changes between one model's sampling and its training.
 
         An invariant policy chooses by this, so that its choice can't depend on layout or gradient
-        mode. The chosen backend's objections to the whole request are then errors.
+        mode, nor on the arguments that callers leave out when they decode. The chosen backend's
+        objections to the whole request are then errors.
         """
         return self._replace(
-            layout="dense", page_size=0, training=False, bias_gradient=False, alibi_gradient=False
+            layout="dense",
+            page_size=0,
+            training=False,
+            bias_gradient=False,
+            alibi_gradient=False,
+            causal=False,
+            window=False,
+            mask=False,
+            dropout=False,
+            lse=False,
         )
 
 
@@ -83,4 +94,5 @@ def describe(
         deterministic,
         invariant,
         autotune,
+        bias is not None and bias.dtype != q.dtype,
     )
