@@ -1,5 +1,6 @@
 """Attention calls of every kind, as plain descriptions that Hypothesis can draw and shrink."""
 
+import random
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -46,7 +47,7 @@ class Case:
         case = replace(self, features=frozenset(), training=False)
         if not accepts(case):
             return None
-        for feature in sorted(self.features, key=lambda name: hash((self.seed, len(name)))):
+        for feature in random.Random(self.seed).sample(sorted(self.features), len(self.features)):
             richer = replace(case, features=case.features | {feature})
             case = richer if accepts(richer) else case
         richer = replace(case, training=self.training)
@@ -170,7 +171,7 @@ class _Builder:
     def key_mask(self):
         if self.case.padding == "holes":
             return self.chance(0.7, self.batch, self.slots)
-        real = torch.arange(self.slots) < torch.tensor(self.k_lens)[:, None] - self.coin() * 1
+        real = torch.arange(self.slots) < torch.tensor(self.k_lens)[:, None] - int(self.coin())
         return real.flip(1) if self.case.padding == "left" else real
 
     def pages(self):

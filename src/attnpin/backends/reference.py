@@ -1,10 +1,11 @@
 """Plain PyTorch: every feature, on any device, a block of queries at a time.
 
-Forward and backward are custom operators, so that a compiled graph holds no loop over blocks and
-serves every length. Backward recomputes each block, which keeps its memory bounded too.
+When traced, forward and backward are custom operators, so that the graph holds no loop over blocks
+and serves every length. Backward recomputes each block, which bounds its memory too.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -30,7 +31,9 @@ class Reference(Backend):
             call = _gather_pages(call, call.block_table)
         # Drawn on the host, where the generators that replay it in backward are seeded.
         seed = torch.randint(2**62, (), device="cpu") if call.dropout_p else None
-        out, lse = _forward_op(
+        # A custom operator's first eager call imports Dynamo, which takes seconds.
+        attend = _forward_op if torch.compiler.is_compiling() else _Eager.apply
+        out, lse = attend(
             *(call.q, call.k, call.v, call.sinks, call.alibi_slopes, call.bias, call.mask),
             *(call.key_mask, call.kv_lens, call.cu_seqlens_q, call.cu_seqlens_k, seed),
             *(call.scale, call.softcap, call.dropout_p, *call.reach),
@@ -179,7 +182,8 @@ class Problem:
     def spans(self) -> Iterator[tuple[int, int, slice]]:
         """Ranges of queries, each with the keys it might see."""
         x = self.x
-        if x.cu_seqlens_q is None or not x.q.is_cpu:  # reading boundaries would wait for a GPU
+        # Reading boundaries would wait for a GPU.
+        if x.cu_seqlens_q is None or not x.q.is_cpu:
             yield 0, self.q_BHQD.shape[2], slice(0, self.k_BGKD.shape[2])
             return
         ends_q = x.cu_seqlens_q.tolist()
@@ -193,7 +197,7 @@ class Problem:
     def blocks(self) -> Iterator[Block]:
         """The same blocks, with the same dropout, every time."""
         generator = None
-        if self.x.seed is not None:
+        if self.x.seed is not None and not self.x.q.is_meta:
             generator = torch.Generator(self.x.q.device).manual_seed(int(self.x.seed))
         batch, heads = self.q_BHQD.shape[:2]
         for start, end, columns in self.spans():
@@ -264,6 +268,11 @@ def _rows_of(tensor_BHQK: Tensor, rows: slice) -> Tensor:
     return tensor_BHQK if tensor_BHQK.shape[2] == 1 else tensor_BHQK[:, :, rows]
 
 
+def _exact(x: Tensor) -> Any:
+    """Backward, or a compiled graph, may run inside the caller's autocast."""
+    return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)
+
+
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     x = Inputs(*arguments)
     problem = Problem(x)
@@ -272,7 +281,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     lse = q.new_full(q.shape[:3], -torch.inf, dtype=torch.float32)
     if x.sinks is not None:
         lse[:] = x.sinks[:, None]
-    with torch.autocast(q.device.type, enabled=False):
+    with _exact(q):
         for block in problem.blocks():
             weights = block.weights if block.kept is None else block.weights * block.kept
             out[:, :, block.rows] = problem.times(weights, problem.v_BGKE[:, :, block.columns])
@@ -355,7 +364,7 @@ def _backward(
     """The gradients that `wanted` marks, in the order of `Inputs`."""
     problem = Problem(Inputs(*arguments))
     gradients = Gradients(problem, grad_out, grad_lse, wanted)
-    with torch.autocast(grad_out.device.type, enabled=False):
+    with _exact(grad_out):
         for block in problem.blocks():
             gradients.add(block)
     totals = zip(gradients.totals(), wanted, strict=True)
@@ -389,12 +398,18 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.scalars = inputs[TENSORS:]
 
 
-def _differentiate(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(
+    backward: Callable[..., list[Tensor]], ctx: Any, grad_out: Tensor, grad_lse: Tensor
+) -> tuple[Tensor | None, ...]:
     wanted = list(ctx.needs_input_grad[:DIFFERENTIABLE])
-    # Gradient mode is on here only under create_graph, when autograd must see inside.
-    backward = _backward if torch.is_grad_enabled() else _backward_op
     found = iter(backward(grad_out, grad_lse, wanted, *ctx.saved_tensors, *ctx.scalars))
     return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
 
 
-_forward_op.register_autograd(_differentiate, setup_context=_save)
+_forward_op.register_autograd(partial(_differentiate, _backward_op), setup_context=_save)
+
+
+class _Eager(torch.autograd.Function):
+    forward = staticmethod(_forward)
+    setup_context = staticmethod(_save)
+    backward = staticmethod(partial(_differentiate, _backward))

@@ -31,7 +31,7 @@ class Decision:
 
     backend: str | None  # None if no permitted backend fits
     rejected: dict[str, list[str]]
-    alternatives: tuple[str, ...]  # the others that would run this call if pinned
+    alternatives: tuple[str, ...]  # others that would run it if pinned, given a passed probe
     request: Request
 
     def __str__(self) -> str:
@@ -87,12 +87,15 @@ def choose(request: Request, policy: Resolved, machine: Machine) -> str | None:
 def decide(request: Request, policy: Resolved, machine: Machine) -> Decision:
     """`choose`, with every backend's reasons."""
     chosen, asked_for = choose(request, policy, machine), wanted(request, policy)
+    tried = asked_for if chosen is None else asked_for[: asked_for.index(chosen)]
     rejected, alternatives = {}, []
     for name in order(request):
         if name == chosen:
             continue
         reasons = exclusions(name, request, policy)
-        reasons += _objections(BACKENDS[name], request, machine)
+        # A probe takes seconds, so it is spared a backend that selection never reached.
+        reached = name in tried and not reasons
+        reasons += _objections(BACKENDS[name], request, machine, probe=reached)
         if not reasons:
             alternatives.append(name)
             if name not in asked_for:
@@ -142,7 +145,9 @@ def _fits(name: str, request: Request, machine: Machine) -> bool:
     return next(_objections(BACKENDS[name], request, machine), None) is None
 
 
-def _objections(backend: Backend, request: Request, machine: Machine) -> Iterator[str]:
+def _objections(
+    backend: Backend, request: Request, machine: Machine, probe: bool = True
+) -> Iterator[str]:
     """Cheapest first: looking for a backend imports its package, and a probe runs it."""
     limits = backend.objections(request) or _invariance_limits(backend, request)
     yield from limits
@@ -150,7 +155,7 @@ def _objections(backend: Backend, request: Request, machine: Machine) -> Iterato
     if installation.problem:
         remedy = f" ({installation.remedy})" if installation.remedy else ""
         yield f"unavailable: {installation.problem}{remedy}"
-    elif not limits and request.invariant and backend.invariance == "probed":
+    elif probe and not limits and request.invariant and backend.invariance == "probed":
         failure = machine.probe(backend, request)
         if failure:
             yield f"failed the invariance probe: {failure}"

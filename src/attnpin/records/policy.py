@@ -37,6 +37,8 @@ class Policy:
             )
         excluded = exclusions(self.exclude, "exclude")
         object.__setattr__(self, "exclude", excluded)
+        if isinstance(self.backend, (set, frozenset)):
+            raise TypeError("backend is a set, which has no order of preference. Pass a list.")
         if self.backend is not None:
             wanted = canonical(self.backend, "backend")
             _check_something_is_left(wanted, excluded)

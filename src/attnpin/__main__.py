@@ -1,0 +1,3 @@
+from attnpin.cli.main import main
+
+main()

@@ -1,0 +1,50 @@
+"""The `attnpin` command. Exit status: 0 fine, 1 a check failed, 2 bad usage or input."""
+
+import warnings
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import typer
+
+from attnpin.cli.doctor import doctor
+from attnpin.cli.env import env
+from attnpin.cli.explain import explain
+from attnpin.cli.output import print_warning
+from attnpin.records.errors import BackendError, InvarianceError
+
+COMMANDS = (doctor, explain, env)
+_MISTAKES = (ValueError, TypeError, OSError, ImportError, BackendError)
+
+app = typer.Typer(
+    help="One attention call for PyTorch: explained, pinned, and bit-identical in training and "
+    "inference.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _without_tracebacks(command: Callable[..., None]) -> Callable[..., None]:
+    @wraps(command)
+    def guarded(*arguments: Any, **options: Any) -> None:
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = print_warning  # type: ignore[assignment]
+                command(*arguments, **options)
+        except BrokenPipeError:
+            raise  # as in `attnpin doctor | head`; Typer ends quietly
+        except (*_MISTAKES, InvarianceError) as error:
+            typer.echo(f"error: {error}", err=True)
+            raise typer.Exit(1 if isinstance(error, InvarianceError) else 2) from None
+
+    return guarded
+
+
+for _command in COMMANDS:
+    app.command()(_without_tracebacks(_command))
+
+
+def main() -> None:
+    app(prog_name="attnpin")

@@ -1,0 +1,28 @@
+"""FlashAttention 2's functions, with its signatures, on any backend and any device.
+
+Change `from flash_attn import ...` to `from attnpin.integrations.flash_attn import ...`. The
+signatures leave no room for a policy, so the environment (`ATTNPIN_BACKEND` and its like) decides.
+"""
+
+from attnpin.integrations.flash_attn.bert_padding import pad_input, unpad_input
+from attnpin.integrations.flash_attn.functions import (
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
+from attnpin.integrations.flash_attn.kvcache import flash_attn_with_kvcache
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+    "pad_input",
+    "unpad_input",
+]

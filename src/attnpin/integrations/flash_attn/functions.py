@@ -1,0 +1,196 @@
+"""The dense and packed functions, and their forms that take q, k and v stacked."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnpin.dispatch.api import attention
+from attnpin.records.policy import Policy
+
+_DETERMINISTIC = Policy(deterministic=True)
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """q is `[B, Q, H, D]`; k and v are `[B, K, Hkv, D]`."""
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return _attend(q, k, v, options, return_attn_probs)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """kv is `[B, K, 2, Hkv, D]`."""
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return flash_attn_func(q, *_unstack("kv", kv, 5), *options, return_attn_probs)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is `[B, S, 3, H, D]`."""
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return flash_attn_func(*_unstack("qkv", qkv, 5), *options, return_attn_probs)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """q is `[Tq, H, D]`; k and v are `[Tk, Hkv, D]`, or pages if there is a `block_table`."""
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    layout = {
+        "cu_seqlens_q": cu_seqlens_q,
+        "max_seqlen_q": _length(max_seqlen_q),
+        "max_seqlen_k": _length(max_seqlen_k),
+    }
+    if block_table is None:
+        return _attend(q, k, v, options, return_attn_probs, cu_seqlens_k=cu_seqlens_k, **layout)
+    layout |= {"block_table": block_table, "kv_lens": cu_seqlens_k.diff()}
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return _attend(q, k, v, options, return_attn_probs, **layout)
+    found = _attend(q.detach(), k.detach(), v.detach(), options, return_attn_probs, **layout)
+    if return_attn_probs:
+        return _NoBackward.apply(found[0], q, k, v), *found[1:]
+    return _NoBackward.apply(found, q, k, v)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """kv is `[Tk, 2, Hkv, D]`."""
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    layout = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    return flash_attn_varlen_func(q, *_unstack("kv", kv, 4), *layout, *options, return_attn_probs)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is `[T, 3, H, D]`."""
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    layout = (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
+    return flash_attn_varlen_func(*_unstack("qkv", qkv, 4), *layout, *options, return_attn_probs)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, ...], probabilities: bool, **layout: Any
+) -> Any:
+    dropout_p, scale, causal, window_size, softcap, alibi_slopes, deterministic = options
+    if probabilities and dropout_p:
+        raise ValueError(
+            f"return_attn_probs with dropout_p={dropout_p} asks for FlashAttention's own dropout "
+            "mask, which no other kernel has. Leave one of the two out."
+        )
+    found = attention(
+        q,
+        k,
+        v,
+        causal=causal,
+        window_size=window(window_size),
+        scale=scale,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        dropout_p=dropout_p,
+        return_lse=probabilities,
+        policy=_DETERMINISTIC if deterministic else None,
+        **layout,
+    )
+    return (*found, q.new_empty(0)) if probabilities else found
+
+
+def window(window_size: Any) -> tuple[int, int]:
+    """To FlashAttention any negative side is unlimited, and a tensor will do for the pair."""
+    left, right = window_size.tolist() if isinstance(window_size, Tensor) else window_size
+    return max(_length(left), -1), max(_length(right), -1)
+
+
+def _length(value: Any) -> Any:
+    return int(value) if isinstance(value, Tensor) else value
+
+
+def _unstack(name: str, stacked: Tensor, ndim: int) -> Any:
+    if stacked.ndim != ndim or stacked.shape[-3] != len(name):
+        rows = "batch, tokens" if ndim == 5 else "tokens"
+        raise ValueError(
+            f"{name} has shape {list(stacked.shape)}; it must be [{rows}, {len(name)}, heads, dim]."
+        )
+    return stacked.unbind(-3)
+
+
+class _NoBackward(torch.autograd.Function):
+    """FlashAttention takes paged inputs that require gradients; only using those is an error."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, *inputs: Tensor) -> Tensor:
+        return out.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise ValueError("Attention with a block_table has no gradients. Train on packed keys.")

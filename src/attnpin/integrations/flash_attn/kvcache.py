@@ -1,0 +1,182 @@
+"""Decoding against a cache that is appended to in place."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnpin.dispatch import routing
+from attnpin.dispatch.api import attention
+from attnpin.dispatch.arguments import INDICES, checked_call
+from attnpin.dispatch.environment import resolve
+from attnpin.dispatch.indices import check_indices
+from attnpin.integrations.flash_attn.functions import window
+
+
+@torch.no_grad()
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Write `k` and `v` into the caches from slot `cache_seqlens`, then attend. No gradients.
+
+    `num_splits` tunes FlashAttention's kernel and changes no meaning; each backend here divides
+    its own work. For the invariance that `num_splits=1` is used for, set `ATTNPIN_INVARIANT=1`.
+    """
+    if isinstance(cache_seqlens, int):
+        cache_seqlens = q.new_full(q.shape[:1], cache_seqlens, dtype=torch.int32)
+    _check_combination(k, v, rotary_cos, rotary_sin, cache_seqlens)
+    _check_rows(q, k_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
+    keywords: dict[str, Any] = {
+        "causal": causal,
+        "window_size": window(window_size),
+        "scale": softmax_scale,
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "kv_lens": cache_seqlens,
+        "block_table": block_table,
+        "return_lse": return_softmax_lse,
+    }
+    if k is not None and v is not None and cache_seqlens is not None:
+        keywords["kv_lens"] = cache_seqlens + k.shape[1]
+        _check_new(q, k_cache, v_cache, k, v, keywords)
+        slots_BS = cache_seqlens.long()[:, None] + torch.arange(k.shape[1], device=q.device)
+        if rotary_cos is not None and rotary_sin is not None:
+            # Unless order matters, FlashAttention puts every query at the first new position.
+            step = int(causal or keywords["window_size"] != (-1, -1))
+            at_BQ = cache_seqlens.long()[:, None] + step * torch.arange(q.shape[1], device=q.device)
+            q = _rotated(q, rotary_cos, rotary_sin, at_BQ, rotary_interleaved)
+            k = _rotated(k, rotary_cos, rotary_sin, slots_BS, rotary_interleaved)
+        place = _place(slots_BS, k_cache.shape[1], cache_batch_idx, block_table)
+        k_cache[place], v_cache[place] = k, v
+
+    if block_table is None:
+        rows = slice(q.shape[0]) if cache_batch_idx is None else cache_batch_idx
+        k_cache, v_cache = k_cache[rows], v_cache[rows]
+    if cache_leftpad is not None:
+        k_cache, v_cache = _without_left_padding(k_cache, v_cache, cache_leftpad, keywords)
+    return attention(q, k_cache, v_cache, **keywords)
+
+
+def _place(
+    slots_BS: Tensor, page_size: int, cache_batch_idx: Tensor | None, block_table: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Where each new token goes in the caches' first two dimensions."""
+    if block_table is not None:
+        return block_table.long().gather(1, slots_BS // page_size), slots_BS % page_size
+    if cache_batch_idx is not None:
+        return cache_batch_idx.long()[:, None], slots_BS
+    return torch.arange(slots_BS.shape[0], device=slots_BS.device)[:, None], slots_BS
+
+
+def _without_left_padding(
+    k: Tensor, v: Tensor, leftpad_B: Tensor, keywords: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    """Hide the padding, by adding to `keywords` and if need be by moving the keys."""
+    batch, capacity = k.shape[:2]
+    slots = torch.arange(capacity, device=k.device)
+    placed = keywords["window_size"] != (-1, -1) or keywords["alibi_slopes"] is not None
+    if keywords["causal"] or not placed:
+        keywords["key_mask"] = slots >= leftpad_B[:, None]
+        return k, v
+    # To FlashAttention a query that stands in the padding still sees the keys to its right.
+    lengths = capacity if keywords["kv_lens"] is None else keywords["kv_lens"]
+    keywords["kv_lens"] = lengths - leftpad_B
+    place = torch.arange(batch, device=k.device)[:, None], (slots + leftpad_B[:, None]) % capacity
+    return k[place], v[place]
+
+
+def _rotated(
+    x: Tensor, cos: Tensor, sin: Tensor, positions_BS: Tensor, interleaved: bool
+) -> Tensor:
+    if cos.ndim != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > x.shape[-1]:
+        raise ValueError(
+            f"rotary_cos has shape {list(cos.shape)} and rotary_sin {list(sin.shape)}; both must "
+            f"be [positions, rotary_dim / 2], with rotary_dim at most {x.shape[-1]}."
+        )
+    _check_range("a rotary position", positions_BS, cos.shape[0] - 1, "Pass longer rotary tables.")
+    width = 2 * cos.shape[1]
+    cos, sin = cos[positions_BS][:, :, None].float(), sin[positions_BS][:, :, None].float()
+    pairs, axis = ((-1, 2), -1) if interleaved else ((2, -1), -2)
+    a, b = x[..., :width].float().unflatten(-1, pairs).unbind(axis)
+    turned = torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)
+    return torch.cat([turned.to(x.dtype), x[..., width:]], -1)
+
+
+def _check_combination(k: Any, v: Any, cos: Any, sin: Any, cache_seqlens: Any) -> None:
+    if (k is None) != (v is None):
+        raise ValueError("k and v go together: pass both, or neither.")
+    if (cos is None) != (sin is None):
+        raise ValueError("rotary_cos and rotary_sin go together: pass both, or neither.")
+    if cos is not None and k is None:
+        raise ValueError("rotary_cos needs new k and v. Without them, rotate q yourself.")
+    if k is not None and cache_seqlens is None:
+        raise ValueError("k and v need cache_seqlens, the slot at which each row's are written.")
+
+
+def _check_rows(
+    q: Tensor, k_cache: Tensor, seqlens: Any, batch_idx: Any, leftpad: Any, block_table: Any
+) -> None:
+    if q.ndim != 4 or k_cache.ndim != 4:
+        raise ValueError(
+            f"q has shape {list(q.shape)} and k_cache {list(k_cache.shape)}; "
+            "both must be [batch or pages, tokens, heads, dim]."
+        )
+    if block_table is not None and (batch_idx is not None or leftpad is not None):
+        raise ValueError("block_table can't go with cache_batch_idx or cache_leftpad.")
+    if block_table is None and batch_idx is None and k_cache.shape[0] < q.shape[0]:
+        raise ValueError(f"q has batch size {q.shape[0]}, but k_cache only {k_cache.shape[0]}.")
+    capacity = k_cache.shape[1] * (1 if block_table is None else block_table.shape[-1])
+    for name, x, highest in (
+        ("cache_seqlens", seqlens, capacity),
+        ("cache_batch_idx", batch_idx, k_cache.shape[0] - 1),
+        ("cache_leftpad", leftpad, capacity),
+    ):
+        if x is None:
+            continue
+        if not isinstance(x, Tensor) or x.dtype not in INDICES or x.shape != q.shape[:1]:
+            raise ValueError(f"{name} is {x!r}; it must be an int32 tensor of shape [batch].")
+        _check_range(name, x, highest, "It must lie within the cache.")
+
+
+def _check_range(name: str, x: Tensor, highest: int, remedy: str) -> None:
+    if x.is_cpu and x.numel() and not torch.compiler.is_compiling():
+        for value in map(int, x.aminmax()):
+            if not 0 <= value <= highest:
+                raise ValueError(f"{name} is {value}, outside 0 to {highest}. {remedy}")
+
+
+def _check_new(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]
+) -> None:
+    """Raise whatever the call would, while the caches are still as they were."""
+    for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
+        wanted = [q.shape[0], k.shape[1], *cache.shape[2:]]
+        if list(new.shape) != wanted or new.dtype != cache.dtype or new.device != cache.device:
+            raise ValueError(
+                f"{name} is {new.dtype} {list(new.shape)} on {new.device}; to go into its cache "
+                f"it must be {cache.dtype} {wanted} on {cache.device}."
+            )
+    if torch.compiler.is_compiling():
+        return
+    if keywords["block_table"] is None:
+        k_cache, v_cache = (x[:1].expand(q.shape[0], *x.shape[1:]) for x in (k_cache, v_cache))
+    call = checked_call(q, k_cache, v_cache, **keywords)
+    routing.select(check_indices(call), resolve())
