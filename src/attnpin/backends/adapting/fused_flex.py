@@ -40,14 +40,22 @@ def inductor_configs(autotune: bool) -> dict[str, Any]:
     return {"max_autotune": autotune, "coordinate_descent_tuning": autotune}
 
 
+_AUTOTUNED_OUTSIDE = (
+    "flex must be deterministic here, but torch.compile was asked to autotune, which picks kernels "
+    "by timing. Compile without max-autotune and coordinate descent, or flex breaks the graph."
+)
+
+
 def run_fused(tensors: Tensors, settings: Settings, deterministic: bool) -> Result:
-    if torch.compiler.is_compiling():
-        if _check_outer_compiler(deterministic):
-            raise BackendError(
-                "flex must be deterministic here, but torch.compile was asked to autotune, which "
-                "picks kernels by timing. Compile without max-autotune and coordinate descent."
-            )
-        return _flex(tensors, settings)
+    if not torch.compiler.is_compiling():
+        # After a graph break, Dynamo would otherwise try to trace the helpers one by one.
+        return torch.compiler.disable(_compile_and_run)(tensors, settings)
+    if _check_outer_compiler(deterministic):
+        raise BackendError(_AUTOTUNED_OUTSIDE)
+    return _flex(tensors, settings)
+
+
+def _compile_and_run(tensors: Tensors, settings: Settings) -> Result:
     tensors = {name: _with_free_lengths(name, x) for name, x in tensors.items()}
     kinds = tuple((name, *_kind(name, x)) for name, x in tensors.items())
     modes = (
@@ -195,4 +203,7 @@ def _check_outer_compiler(deterministic: bool) -> bool:
     if name != "inductor" or not deterministic:
         return False
     asked = getattr(getattr(compiler, "_torchdynamo_orig_backend", None), "config", {})
-    return any(asked.get(option, getattr(config, option)) for option in inductor_configs(True))
+    autotunes = any(asked.get(option, getattr(config, option)) for option in inductor_configs(True))
+    if autotunes:  # without fullgraph, Dynamo swallows the error and runs that part eagerly
+        warnings.warn(_AUTOTUNED_OUTSIDE, stacklevel=1)
+    return autotunes
