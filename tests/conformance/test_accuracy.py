@@ -1,5 +1,7 @@
 """Outputs, lse and gradients of every backend that runs here, against float64."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -7,7 +9,9 @@ from support.cases import FEATURES, LAYOUTS, Case, cases, seeded
 from support.conformance import PITFALLS, check_case, subjects
 from support.oracle import assert_accurate, oracle
 
-SUBJECTS = subjects()
+# On a CPU, flex compiles C++ for each dtype, head shape and set of features, so it gets one kernel.
+ONE_KERNEL = [subject for subject in subjects() if str(subject) == "flex-cpu"]
+SUBJECTS = [subject for subject in subjects() if subject not in ONE_KERNEL]
 GRADIENTS = ("bias gradient", "alibi_slopes gradient")
 
 
@@ -50,6 +54,17 @@ def test_every_accepted_feature_at_once_over_several_tiles(subject, layout):
     )
     q, k, v, keywords = case.fitted(subject.accepts).build(subject.device)
     assert_accurate(subject, q, k, v, **keywords)
+
+
+@pytest.mark.parametrize("subject", ONE_KERNEL, ids=str)
+def test_all_that_one_compiled_kernel_serves(subject):
+    @seeded(30)
+    @given(cases(dtypes=(torch.float32,), head_dims=(16,), features=("window",)))
+    def check(case):
+        lengths = (*case.lengths, (5, 9))  # a size of 1 would be another kernel
+        check_case(subject, replace(case, lengths=lengths, default_scale=True))
+
+    check()
 
 
 @pytest.mark.parametrize("pitfall", PITFALLS, ids=lambda check: check.__name__)

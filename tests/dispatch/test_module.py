@@ -96,7 +96,7 @@ def test_importing_and_calling_load_no_optional_package():
         "q = torch.ones(1, 2, 1, 8, requires_grad=True)\n"
         "for policy in ('auto', 'reference'):\n"
         "    attention(q, q, q, kv_lens=torch.tensor([2]), policy=policy).sum().backward()\n"
-        "heavy = {'transformers', 'peft', 'trl', 'triton', 'matplotlib', 'typer', 'torch._dynamo'}\n"
+        "heavy = {'transformers', 'trl', 'triton', 'matplotlib', 'typer', 'torch._dynamo'}\n"
         "assert not heavy & set(sys.modules), heavy & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

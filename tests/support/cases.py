@@ -41,6 +41,7 @@ class Case:
     strides: str = "contiguous"
     page_size: int = 4
     seed: int = 0
+    default_scale: bool = False  # otherwise the seed decides
 
     def fitted(self, accepts):
         """This case, less whatever `accepts(case)` objects to, or None if that isn't enough."""
@@ -191,7 +192,7 @@ class _Builder:
 
     def add_features(self, queries):
         features, keywords = self.case.features, self.keywords
-        if self.chance(0.3):
+        if self.chance(0.3) and not self.case.default_scale:
             keywords["scale"] = 0.7 * self.case.head_dim**-0.5
         if "window" in features:
             keywords["window_size"] = self.case.window
