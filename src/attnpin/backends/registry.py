@@ -6,6 +6,7 @@ from attnpin.backends.flash2 import Flash2
 from attnpin.backends.flash3 import Flash3
 from attnpin.backends.flash4 import Flash4
 from attnpin.backends.flex import Flex
+from attnpin.backends.native import Native
 from attnpin.backends.reference import Reference
 from attnpin.backends.sdpa_efficient import SdpaEfficient
 from attnpin.backends.sdpa_flash import SdpaFlash
@@ -14,6 +15,7 @@ from attnpin.records.request import Request
 
 # One line per backend. `auto` tries them from the top, but for the exceptions in `order`.
 _LISTED: tuple[Backend, ...] = (
+    Native(),
     Flash3(),
     Flash4(),
     Flash2(),

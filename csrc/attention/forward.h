@@ -1,0 +1,82 @@
+// Divides the forward pass among threads. No choice made here changes any bits.
+#pragma once
+
+#include "prefill.h"
+
+namespace attnpin::ATTNPIN_ISA {
+
+// Below this many multiply-adds, waking other threads costs more than it saves.
+constexpr double kSerialWork = 1 << 16;
+
+// Roughly, the multiply-adds of one head's forward pass.
+inline double head_work(const Head& head) {
+  if (head.rows().empty()) return 0;
+  const i64 keys = min(head.sequence.keys, head.left + head.right + 1);
+  return double(head.rows().size()) * double(keys + 1) *
+         double(head.call.k.size[3] + head.call.v.size[3]);
+}
+
+inline double total_work(const Attention& call, const Plan& plan) {
+  double work = 0;
+  for (i64 s = 0; s < plan.count; ++s) work += head_work(Head{call, plan.sequences[s], 0});
+  return work * double(call.k.size[2]);
+}
+
+// How many key/value heads a decoding task takes together.
+inline i64 heads_per_decode(const Attention& call, const Plan& plan, int threads) {
+  if (call.k.stride[2] > call.k.stride[1]) return 1;
+  i64 heads = min(call.k.size[2], 16);
+  while (heads > 1 && (call.k.size[2] % heads != 0 ||
+                       (threads > 1 && plan.count * (call.k.size[2] / heads) < 2 * threads)))
+    --heads;
+  return heads;
+}
+
+inline void attention(const Context& context, const Attention& call, const Plan& plan) {
+  const KernelScope scope;
+  const i64 kv_heads = call.k.size[2], group = call.q.size[2] / kv_heads;
+  for (i64 i = 0; i < plan.idle_count; ++i)
+    for (i64 h = 0; h < call.q.size[2]; ++h) {
+      const Row row{plan.idle[i].batch, plan.idle[i].slot, h, 0};
+      finish_row(call, row, top_score(call, row, -kInfinity), 0.0f, nullptr);
+    }
+
+  const double work = total_work(call, plan);
+  const int threads = work < kSerialWork ? 1 : context.threads;
+  const i64 together = heads_per_decode(call, plan, threads);
+  const Scratch task_ends(plan.count, sizeof(i64));
+  i64* ends = task_ends.data<i64>();
+  i64 tasks = 0, tokens = 0;
+  bool only_decoding = true;
+  for (i64 s = 0; s < plan.count; ++s) {
+    const i64 rows = plan.sequences[s].queries * group;
+    ends[s] = tasks += ceil_div(rows, kBlockRows) * (rows > kFewRows ? kv_heads : kv_heads / together);
+    tokens += plan.sequences[s].keys;
+    only_decoding &= rows <= kFewRows;
+  }
+  // All threads' kept scores together take about as many words as k and v have elements.
+  const i64 kept_scores =
+      max(1 << 20, tokens * kv_heads * (call.k.size[3] + call.v.size[3]) / threads);
+  const bool share_each = only_decoding && tasks < threads && work > 8 * kSerialWork * double(tasks);
+
+  parallel_for(share_each ? 1 : threads, tasks, [&](i64 task) {
+    i64 s = 0;
+    for (i64 last = plan.count - 1; s < last;) {
+      const i64 middle = (s + last) / 2;
+      ends[middle] > task ? last = middle : s = middle + 1;
+    }
+    const Sequence& sequence = plan.sequences[s];
+    const Range rows{0, sequence.queries * group};
+    task -= s > 0 ? ends[s - 1] : 0;
+    if (rows.size() <= kFewRows)
+      return Decode(Head{call, sequence, task * together}, together, rows).run(share_each ? threads : 1);
+    // Later blocks first: under a causal mask they take longest.
+    const i64 blocks = ceil_div(rows.size(), kBlockRows);
+    const Head head{call, sequence, task / blocks};
+    const Range block = rows.piece(blocks - 1 - task % blocks, kBlockRows);
+    if (block.size() <= kFewRows) return Decode(head, 1, block).run(1);
+    Prefill(context, head, block, kept_scores).run();
+  });
+}
+
+}  // namespace attnpin::ATTNPIN_ISA

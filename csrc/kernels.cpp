@@ -1,0 +1,17 @@
+// Compiled once per instruction set, with ATTNPIN_ISA as the namespace. Keep standard containers
+// out of these files: the linker would share their code between instruction sets.
+#include "attention/backward.h"
+#include "attention/forward.h"
+#include "operators/activations.h"
+#include "operators/machine.h"
+#include "operators/matmul.h"
+#include "operators/rows.h"
+
+namespace attnpin::ATTNPIN_ISA {
+
+extern const Kernels kernels;
+const Kernels kernels = {attention, attention_backward, matmul,   row_sum,
+                         norm,      activation,         logprobs, logprobs_backward,
+                         spin_fma,  read_memory,        pairs_are_exact};
+
+}  // namespace attnpin::ATTNPIN_ISA

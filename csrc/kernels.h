@@ -1,0 +1,96 @@
+// What the kernels take, and the table of them that each instruction set's build fills in.
+// Shapes: B batch, Q queries, K key slots, H query heads, G key/value heads, D and E head sizes.
+#pragma once
+
+#include "runtime.h"
+
+namespace attnpin {
+
+// Packed tensors come as one batch entry, and pages as the batch of k and v.
+struct Attention {
+  Tensor q, k, v;     // [B, Q, H, D], [B, K, G, D], [B, K, G, E]; last dimension contiguous
+  Tensor sinks;       // [H] float32
+  Tensor slopes;      // [sequences, H] float32
+  Tensor mask, bias;  // [B, H, Q, K]
+  Tensor key_mask, kv_lens, block_table, cu_seqlens_q, cu_seqlens_k;
+  i64 max_seqlen_q, max_seqlen_k;  // -1 if not given
+  i64 left, right;                 // how far a query sees; -1 is unlimited
+  float scale, softcap;
+  Tensor out;  // [B, Q, H, E], in q's dtype or float32
+  Tensor lse;  // [B, H, Q] float32, optional
+  // [B, H, Q, 2] float32: a row's largest score, and 1 / its sum of weights (0 if it saw no
+  // key). The backward pass needs both: a large bias would swallow the sum's part of lse.
+  Tensor statistics;
+};
+
+struct AttentionGradients {
+  Tensor out, lse;  // given; lse is optional
+  Tensor q, k, v;   // float32, zeroed by the caller
+  Tensor sinks;     // [B, H, Q] float32, each row's share
+};
+
+// One sequence with its padding taken out. Query i stands at key position i + keys - queries.
+struct Sequence {
+  i64 number;  // among the call's sequences
+  i64 batch;   // in q
+  i64 queries, keys;
+  i64 first_query, first_key;  // where its tokens start, unless listed below
+  const std::int32_t* query_slots;
+  const std::int32_t* key_slots;
+  const i64* pages;
+};
+
+struct Token {
+  i64 batch, slot;
+};
+
+struct Plan {
+  const Sequence* sequences;
+  i64 count;
+  const Token* idle;  // queries in no sequence
+  i64 idle_count;
+};
+
+// out[b] = a[b] @ b[b] + bias. Each of a and b is contiguous along one of its last two dimensions.
+struct Matmul {
+  Tensor a, b, out;  // [B, M, K], [B, K, N], [B, M, N]
+  Tensor bias;       // [N], optional
+};
+
+struct Norm {
+  Tensor x, out;        // [R, N]
+  Tensor weight, bias;  // [N], optional
+  float eps, weight_offset;
+  bool center;
+};
+
+enum class Activation { silu, sigmoid, gelu, gelu_tanh, softplus };
+
+struct Logprobs {
+  Tensor logits;  // [R, V]
+  Tensor tokens;  // [R], all within V
+  Tensor lse;     // [R] float32
+  float temperature;
+};
+
+struct Kernels {
+  void (*attention)(const Context&, const Attention&, const Plan&);
+  void (*attention_backward)(const Context&, const Attention&, const Plan&,
+                             const AttentionGradients&);
+  void (*matmul)(const Context&, const Matmul&);
+  void (*row_sum)(const Context&, const Tensor& x, const Tensor& out);
+  void (*norm)(const Context&, const Norm&);
+  // With `grad`, gives the gradient of x.
+  void (*activation)(const Context&, Activation, const Tensor& x, const Tensor& grad,
+                     const Tensor& out);
+  void (*logprobs)(const Context&, const Logprobs&, const Tensor& out);
+  void (*logprobs_backward)(const Context&, const Logprobs&, const Tensor& grad, const Tensor& out);
+  // Runs `rounds` of independent multiply-adds on each thread, and returns how many flops that was.
+  double (*spin_fma)(const Context&, i64 rounds);
+  // Sums a float32 vector as fast as memory allows.
+  float (*read_memory)(const Context&, const Tensor& x);
+  // Whether the two-products instruction rounds as two fused multiply-adds do.
+  bool (*pairs_are_exact)();
+};
+
+}  // namespace attnpin

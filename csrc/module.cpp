@@ -1,0 +1,192 @@
+// The Python module. Tensors arrive as (address, dtype code, shape, strides), or None.
+#include <nanobind/nanobind.h>
+
+#include <utility>
+
+#include "attention/plan.h"
+#include "isa.h"
+#include "shapes.h"
+
+namespace nb = nanobind;
+using namespace attnpin;
+
+namespace {
+
+// With `most` 1 or 2, leading dimensions are folded together, for which they must be contiguous.
+Tensor tensor(nb::handle view, int most = 4) {
+  Tensor x;
+  if (view.is_none()) return x;
+  const auto fields = nb::borrow<nb::tuple>(view);
+  const auto shape = nb::borrow<nb::tuple>(fields[2]), strides = nb::borrow<nb::tuple>(fields[3]);
+  x.data = reinterpret_cast<char*>(nb::cast<std::uintptr_t>(fields[0]));
+  x.dtype = DType(nb::cast<int>(fields[1]));
+  const int given = int(shape.size());
+  require(most <= 2 || (given >= 1 && given <= most), "a tensor must have 1 to 4 dimensions");
+  x.ndim = most <= 2 ? most : given;
+  for (int dim = 0; dim < x.ndim; ++dim) x.size[dim] = 1, x.stride[dim] = width(x.dtype);
+  for (int from = given - 1; from >= 0; --from) {
+    const int dim = int(max(0, from - given + x.ndim));
+    const i64 size = nb::cast<i64>(shape[from]), stride = nb::cast<i64>(strides[from]) * width(x.dtype);
+    if (size == 1) continue;  // its stride is arbitrary in torch
+    if (x.size[dim] == 1) x.stride[dim] = stride;
+    require(stride == x.stride[dim] * x.size[dim] || !x.data, "a tensor must be contiguous to fold");
+    x.size[dim] *= size;
+  }
+  return x;
+}
+
+// Gives a tensor without its batch dimension a batch of one.
+Tensor batched(Tensor x, int ndim) {
+  if (x.ndim != ndim - 1) return x;
+  for (int dim = x.ndim++; dim > 0; --dim) x.size[dim] = x.size[dim - 1], x.stride[dim] = x.stride[dim - 1];
+  x.size[0] = 1, x.stride[0] = 0;
+  return x;
+}
+
+Tensor batched(nb::handle view, int ndim) { return batched(tensor(view), ndim); }
+
+// The order is that of kernels/cpu/attention.py.
+Attention attention_call(nb::tuple inputs, nb::tuple settings, nb::handle out, nb::handle lse,
+                         nb::handle statistics) {
+  require(inputs.size() == 12 && settings.size() == 6, "attention takes 12 tensors and 6 settings");
+  return {batched(inputs[0], 4),        batched(inputs[1], 4),
+          batched(inputs[2], 4),        tensor(inputs[3]),
+          tensor(inputs[4]),            tensor(inputs[5]),
+          tensor(inputs[6]),            tensor(inputs[7]),
+          tensor(inputs[8]),            tensor(inputs[9]),
+          tensor(inputs[10]),           tensor(inputs[11]),
+          nb::cast<i64>(settings[0]),   nb::cast<i64>(settings[1]),
+          nb::cast<i64>(settings[2]),   nb::cast<i64>(settings[3]),
+          nb::cast<float>(settings[4]), nb::cast<float>(settings[5]),
+          batched(out, 4),              batched(lse, 3),
+          batched(statistics, 4)};
+}
+
+using Set = const InstructionSet&;
+using View = nb::handle;
+
+Context context(Set set, int threads) { return {threads < 1 ? 1 : threads, set.bf16_pairs}; }
+
+void attention(Set set, int threads, nb::tuple inputs, nb::tuple settings, View out, View lse,
+               View statistics) {
+  const Attention call = attention_call(inputs, settings, out, lse, statistics);
+  const nb::gil_scoped_release unlocked;
+  check(call);
+  set.kernels->attention(context(set, threads), call, Planner(call).plan());
+}
+
+void attention_backward(Set set, int threads, nb::tuple inputs, nb::tuple settings, View out,
+                        View statistics, View dout, View dlse, View dq, View dk, View dv,
+                        View dsinks) {
+  const Attention call = attention_call(inputs, settings, out, nb::none(), statistics);
+  const AttentionGradients grad{batched(dout, 4), batched(dlse, 3), batched(dq, 4),
+                                batched(dk, 4),   batched(dv, 4),   batched(dsinks, 3)};
+  const nb::gil_scoped_release unlocked;
+  check(call, grad);
+  set.kernels->attention_backward(context(set, threads), call, Planner(call).plan(), grad);
+}
+
+void multiply(Set set, int threads, const Matmul& call) {
+  const nb::gil_scoped_release unlocked;
+  check(call);
+  set.kernels->matmul(context(set, threads), call);
+}
+
+void matmul(Set set, int threads, View a, View b, View out) {
+  multiply(set, threads, {batched(a, 3), batched(b, 3), batched(out, 3), Tensor{}});
+}
+
+void linear(Set set, int threads, View x, View weight, View bias, View out) {
+  Tensor b = batched(tensor(weight, 2), 3);
+  std::swap(b.size[1], b.size[2]), std::swap(b.stride[1], b.stride[2]);
+  multiply(set, threads, {batched(tensor(x, 2), 3), b, batched(tensor(out, 2), 3), tensor(bias)});
+}
+
+void row_sum(Set set, int threads, View x_view, View out_view) {
+  const Tensor x = tensor(x_view), out = tensor(out_view);
+  const nb::gil_scoped_release unlocked;
+  require_rows(x, "x", {x.size[0], x.size[1]});
+  require_float32(out, "out", {x.size[0]});
+  set.kernels->row_sum(context(set, threads), x, out);
+}
+
+void norm(Set set, int threads, View x, View weight, View bias, float eps, bool center,
+          float weight_offset, View out) {
+  const Norm call{tensor(x, 2), tensor(out, 2), tensor(weight), tensor(bias), eps, weight_offset, center};
+  const nb::gil_scoped_release unlocked;
+  check(call);
+  set.kernels->norm(context(set, threads), call);
+}
+
+void activation(Set set, int threads, int kind, View x_view, View grad_view, View out_view) {
+  const Tensor x = tensor(x_view, 1), grad = tensor(grad_view, 1), out = tensor(out_view, 1);
+  const nb::gil_scoped_release unlocked;
+  for (const Tensor* each : {&x, &out, grad ? &grad : &x}) {
+    require_rows(*each, "an activation's tensor", {x.size[0]});
+    require(each->dtype == x.dtype, "an activation's tensors must have one dtype");
+  }
+  set.kernels->activation(context(set, threads), Activation(kind), x, grad, out);
+}
+
+void logprobs(Set set, int threads, View logits, View tokens, float temperature, View lse,
+              View out_view) {
+  const Logprobs call{tensor(logits), tensor(tokens), tensor(lse), temperature};
+  const Tensor out = tensor(out_view);
+  const nb::gil_scoped_release unlocked;
+  check(call);
+  require_float32(out, "out", {call.logits.size[0]});
+  set.kernels->logprobs(context(set, threads), call, out);
+}
+
+void logprobs_backward(Set set, int threads, View logits, View tokens, float temperature, View lse,
+                       View grad_view, View out_view) {
+  const Logprobs call{tensor(logits), tensor(tokens), tensor(lse), temperature};
+  const Tensor grad = tensor(grad_view), out = tensor(out_view);
+  const nb::gil_scoped_release unlocked;
+  check(call);
+  require_float32(grad, "the gradient", {call.logits.size[0]});
+  require_rows(out, "out", {call.logits.size[0], call.logits.size[1]});
+  require(out.dtype == call.logits.dtype, "out must have the dtype of logits");
+  set.kernels->logprobs_backward(context(set, threads), call, grad, out);
+}
+
+double spin_fma(Set set, int threads, i64 rounds) {
+  return set.kernels->spin_fma(context(set, threads), rounds);
+}
+
+float read_memory(Set set, int threads, View x_view) {
+  const Tensor x = tensor(x_view);
+  require_rows(x, "x", {x.size[0]});
+  require_float32(x, "x", {x.size[0]});
+  const KernelScope scope;
+  return set.kernels->read_memory(context(set, threads), x);
+}
+
+// nanobind passes None only to arguments that ask for it, so ask for all.
+template <class Result, class... Arguments>
+void define(nb::class_<InstructionSet>& methods, const char* name, Result (*method)(Set, Arguments...)) {
+  methods.def(name, method, (static_cast<void>(sizeof(Arguments)), nb::arg().none())...);
+}
+
+}  // namespace
+
+NB_MODULE(_core, module) {
+  nb::class_<InstructionSet> methods(module, "InstructionSet");
+  methods.def_ro("name", &InstructionSet::name);
+  define(methods, "attention", attention);
+  define(methods, "attention_backward", attention_backward);
+  define(methods, "matmul", matmul);
+  define(methods, "linear", linear);
+  define(methods, "row_sum", row_sum);
+  define(methods, "norm", norm);
+  define(methods, "activation", activation);
+  define(methods, "logprobs", logprobs);
+  define(methods, "logprobs_backward", logprobs_backward);
+  define(methods, "spin_fma", spin_fma);
+  define(methods, "read_memory", read_memory);
+  module.def("instruction_sets", [] {
+    nb::list sets;
+    for (const InstructionSet& set : instruction_sets()) sets.append(set);
+    return sets;
+  });
+}

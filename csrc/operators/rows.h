@@ -1,0 +1,89 @@
+// Operators that reduce along rows. A row is never split between threads.
+#pragma once
+
+#include "../simd/math.h"
+
+namespace attnpin::ATTNPIN_ISA {
+
+// Calls body(row number, the row's elements as their own type) for each row of x.
+template <class Body>
+void each_row(const Context& context, const Tensor& x, const Body& body) {
+  const Range rows{0, x.size[0]};
+  const i64 share = ceil_div(1 << 15, max(1, x.size[1]));
+  with_type(x.dtype, [&](auto type) {
+    parallel_for(context.threads, ceil_div(rows.end, share), [&](i64 task) {
+      const Range some = rows.piece(task, share);
+      for (i64 r = some.begin; r < some.end; ++r) body(r, x.at<const decltype(type)>(r));
+    });
+  });
+}
+
+inline void row_sum(const Context& context, const Tensor& x, const Tensor& out) {
+  each_row(context, x, [&](i64 r, const auto* row) {
+    *out.at<float>(r) = sum_row(x.size[1], [&](i64 at, i64 count) { return read(row + at, count); });
+  });
+}
+
+inline void norm(const Context& context, const Norm& arguments) {
+  each_row(context, arguments.x, [&](i64 r, const auto* row) {
+    const Norm call = arguments;
+    const i64 length = call.x.size[1];
+    const auto element = [&](i64 at, i64 count) { return read(row + at, count); };
+    const float mean = call.center ? sum_row(length, element) / float(length) : 0.0f;
+    const float squares = sum_row(length, [&](i64 at, i64 count) {
+      const Vec x = element(at, count) - mean;
+      return x * x;
+    });
+    const float inverse = 1.0f / __builtin_sqrtf(squares / float(length) + call.eps);
+    char* out = call.out.at(r);
+    for (i64 at = 0; at < length; at += kLanes) {
+      const i64 count = length - at;
+      Vec y = (element(at, count) - mean) * inverse;
+      if (call.weight) y *= read(call.weight.dtype, call.weight.data, at, count) + call.weight_offset;
+      if (call.bias) y += read(call.bias.dtype, call.bias.data, at, count);
+      write(call.out.dtype, out, at, y, count);
+    }
+  });
+}
+
+template <class T>
+ATTNPIN_INLINE Vec tempered(const T* logits, i64 count, float temperature) {
+  const Vec x = read(logits, count);
+  return temperature == 1.0f ? x : x / temperature;
+}
+
+inline void logprobs(const Context& context, const Logprobs& call, const Tensor& out) {
+  const i64 length = call.logits.size[1];
+  const float temperature = call.temperature;
+  each_row(context, call.logits, [&](i64 r, const auto* row) {
+    Vec largest = splat(-kInfinity);
+    i64 at = 0;
+    for (; at + kLanes <= length; at += kLanes) largest = larger(read(row + at), largest);
+    for (; at < length; ++at) largest = larger(splat(read(row + at, 1)[0]), largest);
+    const float top = largest_lane(largest) / temperature;
+    const float log_sum = log(splat(sum_row(length, [&](i64 at, i64 count) {
+      return exp(tempered(row + at, count, temperature) - top);
+    })))[0];
+    const i64 token = clamp(call.tokens.index(r), 0, length - 1);
+    *out.at<float>(r) = (tempered(row + token, 1, temperature)[0] - top) - log_sum;
+    *call.lse.at<float>(r) = top + log_sum;
+  });
+}
+
+inline void logprobs_backward(const Context& context, const Logprobs& call, const Tensor& grad,
+                              const Tensor& out) {
+  const i64 length = call.logits.size[1];
+  const float temperature = call.temperature;
+  each_row(context, call.logits, [&](i64 r, const auto* row) {
+    const float lse = *call.lse.at<float>(r), factor = *grad.at<float>(r) / temperature;
+    const i64 token = call.tokens.index(r);
+    auto* to = out.at<std::decay_t<decltype(*row)>>(r);
+    for (i64 at = 0; at < length; at += kLanes) {
+      const Vec chosen = lane_numbers() == int(clamp(token - at, -1, kLanes)) ? splat(1.0f) : Vec{};
+      const Vec probability = exp(tempered(row + at, length - at, temperature) - lse);
+      write(to + at, (chosen - probability) * factor, length - at);
+    }
+  });
+}
+
+}  // namespace attnpin::ATTNPIN_ISA

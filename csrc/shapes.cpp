@@ -1,0 +1,155 @@
+#include "shapes.h"
+
+#include <stdexcept>
+#include <string>
+
+namespace attnpin {
+namespace {
+
+// Distances between tokens are held in 32 bits.
+constexpr i64 kMostTokens = i64{1} << 29;
+
+void require_of(const char* name, bool holds, const char* what) {
+  if (!holds) throw std::invalid_argument(std::string(name) + " " + what);
+}
+
+void require_shape(const Tensor& x, const char* name, std::initializer_list<i64> shape) {
+  bool fits = x.ndim == int(shape.size()), empty = false;
+  int dim = 0;
+  for (const i64 size : shape) fits &= x.size[dim++] == size, empty |= size == 0;
+  require_of(name, fits, "has a shape that doesn't fit the other arguments");
+  require_of(name, x.data || empty,
+             "has no memory of its own. Pass a plain CPU tensor, not a fake, sharded or freed one.");
+}
+
+void require_indices(const Tensor& x, const char* name, std::initializer_list<i64> shape) {
+  require_shape(x, name, shape);
+  require_of(name, x.dtype == DType::i32 || x.dtype == DType::i64, "must be int32 or int64");
+}
+
+void require_flags(const Tensor& x, const char* name, std::initializer_list<i64> shape) {
+  require_shape(x, name, shape);
+  require_of(name, x.dtype == DType::boolean, "must be boolean");
+}
+
+bool contiguous_along(const Tensor& x, int dim) {
+  return x.stride[dim] == width(x.dtype) || x.size[dim] <= 1;
+}
+
+void require_float32_rows(const Tensor& x, const char* name, const Tensor& like) {
+  require_rows(x, name, {like.size[0], like.size[1], like.size[2], like.size[3]});
+  require_of(name, x.dtype == DType::f32, "must be float32");
+}
+
+i64 check_layout(const Attention& call) {
+  const i64 batch = call.q.size[0];
+  const i64 sequences = call.cu_seqlens_q ? call.cu_seqlens_q.size[0] - 1 : batch;
+  if (call.cu_seqlens_q) {
+    require(batch == 1 && sequences >= 0 && !call.mask && !call.bias && !call.key_mask,
+            "packed queries need a boundary, and take no mask, bias or key_mask");
+    require_indices(call.cu_seqlens_q, "cu_seqlens_q", {sequences + 1});
+    if (!call.block_table) require_indices(call.cu_seqlens_k, "cu_seqlens_k", {sequences + 1});
+  }
+  if (call.block_table) {
+    require(!call.key_mask, "pages take no key_mask");
+    require_indices(call.block_table, "block_table", {sequences, call.block_table.size[1]});
+  } else {
+    require(call.k.size[0] == batch, "q and k must have the same batch size");
+  }
+  if (call.kv_lens) require_indices(call.kv_lens, "kv_lens", {sequences});
+  if (call.key_mask) require_flags(call.key_mask, "key_mask", {batch, call.k.size[1]});
+  return sequences;
+}
+
+}  // namespace
+
+void require(bool holds, const char* what) {
+  if (!holds) throw std::invalid_argument(what);
+}
+
+void require_floats(const Tensor& x, const char* name, std::initializer_list<i64> shape) {
+  require_shape(x, name, shape);
+  require_of(name, x.dtype <= DType::f16, "must be float32, bfloat16 or float16");
+}
+
+void require_rows(const Tensor& x, const char* name, std::initializer_list<i64> shape) {
+  require_floats(x, name, shape);
+  require_of(name, contiguous_along(x, x.ndim - 1) || !x.data,
+             "must be contiguous in its last dimension");
+}
+
+void require_float32(const Tensor& x, const char* name, std::initializer_list<i64> shape) {
+  require_shape(x, name, shape);
+  require_of(name, x.dtype == DType::f32, "must be float32");
+}
+
+void check(const Attention& call) {
+  const auto [b, q, h, d] = call.q.size;
+  const i64 g = call.k.size[2], e = call.v.size[3];
+  require_rows(call.q, "q", {b, q, h, d});
+  require_rows(call.k, "k", {call.k.size[0], call.k.size[1], g, d});
+  require_rows(call.v, "v", {call.k.size[0], call.k.size[1], g, e});
+  require_rows(call.out, "out", {b, q, h, e});
+  require(call.k.dtype == call.q.dtype && call.v.dtype == call.q.dtype,
+          "q, k and v must have one dtype");
+  require(h > 0 && g > 0 && h % g == 0, "k's heads must divide q's");
+  require(d > 0 && e > 0, "head dimensions must be at least 1");
+  const i64 sequences = check_layout(call), pages = call.block_table ? call.block_table.size[1] : 1;
+  require(q <= kMostTokens && double(call.k.size[1]) * double(pages) <= double(kMostTokens),
+          "q and k may each have at most 2**29 tokens in a row. Split the input.");
+  const i64 k = call.k.size[1] * pages;
+  if (call.sinks) require_float32(call.sinks, "sinks", {h});
+  if (call.slopes) require_float32(call.slopes, "alibi_slopes", {sequences, h});
+  if (call.mask) require_flags(call.mask, "mask", {b, h, q, k});
+  if (call.bias) require_floats(call.bias, "bias", {b, h, q, k});
+  if (call.lse) require_float32(call.lse, "lse", {b, h, q});
+  if (call.statistics) require_float32(call.statistics, "statistics", {b, h, q, 2});
+}
+
+void check(const Attention& call, const AttentionGradients& grad) {
+  check(call);
+  require(call.statistics && !call.block_table, "gradients need statistics, and take no pages");
+  const auto [b, q, h, e] = call.out.size;
+  require_rows(grad.out, "the gradient of out", {b, q, h, e});
+  require(grad.out.dtype == call.q.dtype, "the gradient of out must have q's dtype");
+  if (grad.lse) require_float32(grad.lse, "the gradient of lse", {b, h, q});
+  if (grad.sinks) require_float32(grad.sinks, "the gradient of sinks", {b, h, q});
+  require_float32_rows(grad.q, "the gradient of q", call.q);
+  require_float32_rows(grad.k, "the gradient of k", call.k);
+  require_float32_rows(grad.v, "the gradient of v", call.v);
+}
+
+void check(const Matmul& call) {
+  const i64 batch = call.a.size[0], m = call.a.size[1], k = call.a.size[2], n = call.b.size[2];
+  require_floats(call.a, "a", {batch, m, k});
+  require_floats(call.b, "b", {batch, k, n});
+  require_rows(call.out, "out", {batch, m, n});
+  if (call.bias) require_rows(call.bias, "bias", {n});
+  require(k > 0 && call.a.dtype == call.b.dtype, "a and b must have one dtype and some terms");
+  for (const Tensor* x : {&call.a, &call.b})
+    require(contiguous_along(*x, 1) || contiguous_along(*x, 2),
+            "a and b must be contiguous along their rows or their columns");
+}
+
+void check(const Norm& call) {
+  const i64 rows = call.x.size[0], length = call.x.size[1];
+  require_rows(call.x, "x", {rows, length});
+  require_rows(call.out, "out", {rows, length});
+  if (call.weight) require_rows(call.weight, "weight", {length});
+  if (call.bias) require_rows(call.bias, "bias", {length});
+}
+
+void check(const Logprobs& call) {
+  const i64 rows = call.logits.size[0], vocabulary = call.logits.size[1];
+  require_rows(call.logits, "logits", {rows, vocabulary});
+  require_indices(call.tokens, "tokens", {rows});
+  require_float32(call.lse, "lse", {rows});
+  for (i64 r = 0; r < rows; ++r)
+    if (const i64 token = call.tokens.index(r); token < 0 || token >= vocabulary)
+      throw std::invalid_argument(
+          "tokens holds " + std::to_string(token) + ", outside the vocabulary of " +
+          std::to_string(vocabulary) +
+          ". Replace padding and ignored labels, such as -100, by any real token, and mask the result.");
+}
+
+}  // namespace attnpin

@@ -1,0 +1,23 @@
+// The last check before raw memory is touched. Python has already explained users' mistakes;
+// these catch an operator that is called directly with tensors that don't fit together.
+#pragma once
+
+#include <initializer_list>
+
+#include "kernels.h"
+
+namespace attnpin {
+
+// Each throws std::invalid_argument.
+void require(bool holds, const char* what);
+void require_floats(const Tensor& x, const char* name, std::initializer_list<i64> shape);
+void require_rows(const Tensor& x, const char* name, std::initializer_list<i64> shape);
+void require_float32(const Tensor& x, const char* name, std::initializer_list<i64> shape);
+
+void check(const Attention& call);
+void check(const Attention& call, const AttentionGradients& grad);
+void check(const Matmul& call);
+void check(const Norm& call);
+void check(const Logprobs& call);
+
+}  // namespace attnpin

@@ -1,0 +1,69 @@
+"""Loads the C++ core, picks its instruction set, and describes tensors to it."""
+
+import functools
+import importlib
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+ISA_VARIABLE = "ATTNPIN_CPU_ISA"
+
+# The order of DType in csrc/tensor.h.
+_CODES = {
+    dtype: code
+    for code, dtype in enumerate(
+        (torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.bool)
+    )
+}
+
+View = tuple[int, int, tuple[int, ...], tuple[int, ...]]
+
+# Loaded with the package rather than at the first call, so that it sees every later fork.
+try:
+    _SETS = importlib.import_module("attnpin.kernels.cpu._core").instruction_sets()
+    LOAD_ERROR = None
+except ImportError as error:
+    _SETS, LOAD_ERROR = [], f"attnpin's compiled core did not load: {error}"
+LOAD_REMEDY = "reinstall attnpin with pip, on a machine that has a C++ compiler"
+
+
+def instruction_sets() -> dict[str, Any]:
+    """The builds of the kernels that this processor can run, by name, fastest first."""
+    return {each.name: each for each in _SETS}
+
+
+@functools.cache
+def kernels() -> Any:
+    """The build in use. The variable is read once, at the first call that succeeds."""
+    if LOAD_ERROR:
+        raise ImportError(f"{LOAD_ERROR}. To mend it, {LOAD_REMEDY}.")
+    available = instruction_sets()
+    given = os.environ.get(ISA_VARIABLE, "")
+    name = given.strip(" \t\r\n'\"").lower()
+    if name in ("", "auto"):
+        return _SETS[0]
+    if name not in available:
+        raise ValueError(
+            f"{ISA_VARIABLE} is {given!r}, which this processor can't run. "
+            f"Use one of {', '.join(available)}, or unset it."
+        )
+    return available[name]
+
+
+def view(x: Tensor | None) -> View | None:
+    """The caller must keep `x` alive while the core uses the result."""
+    if x is None:
+        return None
+    code = _CODES.get(x.dtype)
+    if code is None or not x.is_cpu or x.is_neg():
+        raise TypeError(
+            f"attnpin's CPU kernels got a {x.dtype} tensor on {x.device}. They take float32, "
+            "bfloat16 or float16 on the CPU: convert it with .to(...).resolve_neg()."
+        )
+    return x.data_ptr(), code, x.shape, x.stride()
+
+
+def with_contiguous_rows(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()

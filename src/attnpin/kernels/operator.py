@@ -1,0 +1,74 @@
+"""Makes a kernel differentiable and traceable without slowing its plain eager calls."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_LIBRARY = torch.library.Library("attnpin", "FRAGMENT")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def _is_observed() -> bool:
+    """Whether something records or transforms operators, and would miss a direct call."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()  # type: ignore[attr-defined]
+    )
+
+
+def _save_nothing(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    pass
+
+
+def _no_gradient(ctx: Any, *grads: Tensor) -> Any:
+    raise RuntimeError(
+        "attnpin's kernels have no second derivative here. "
+        "For one, use the 'reference' backend and no invariant policy."
+    )
+
+
+def operator(
+    schema: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    save: Callable[..., None] = _save_nothing,
+    backward: Callable[..., Any] = _no_gradient,
+) -> Callable[..., Any]:
+    """Define `torch.ops.attnpin.<name>`, and return a function that takes the cheapest way in.
+
+    A custom operator costs tens of microseconds and a decode step makes hundreds of calls, so it
+    serves tracing only. `save` and `backward` are as for `torch.library.register_autograd`.
+    """
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"attnpin::{name}", fake, lib=_LIBRARY)
+    torch.library.register_autograd(f"attnpin::{name}", backward, setup_context=save, lib=_LIBRARY)
+    registered = getattr(torch.ops.attnpin, name).default
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = kernel(*inputs)
+        save(ctx, inputs, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+
+    def call(*inputs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return registered(*inputs)
+        first = inputs[0]
+        if type(first) not in _PLAIN_TYPES or first.is_meta or _is_observed():
+            return registered(*inputs)
+        if torch.is_grad_enabled():
+            for value in inputs:
+                if isinstance(value, Tensor) and value.requires_grad:
+                    return function.apply(*inputs)
+        if forward_ad._current_level >= 0:  # refuses a tangent instead of dropping it
+            return function.apply(*inputs)
+        return kernel(*inputs)
+
+    return call
