@@ -1,0 +1,75 @@
+"""Compile an invariant model without changing its bits."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from attnpin.records.tracing import constant
+
+# Every reduction and transcendental function is opaque to Inductor already. That leaves it adds,
+# multiplies and casts, which it must round one by one, as eager torch does.
+EXACT_OPTIONS = {
+    "emulate_precision_casts": True,
+    "cpp.enable_floating_point_contract_flag": "off",
+    "cpp.enable_unsafe_math_opt_flag": False,
+}
+_EAGER_BACKENDS = ("eager", "aot_eager")
+
+
+def compile(model: nn.Module, **keywords: Any) -> Any:
+    """`torch.compile(model, **keywords)`, with options that keep an invariant model's eager bits.
+
+    The options belong to the returned module alone.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module.")
+    if keywords.get("backend", "inductor") == "inductor":
+        mode, given = keywords.pop("mode", None), keywords.get("options") or {}
+        for name, needed in EXACT_OPTIONS.items():
+            if given.get(name, needed) != needed:
+                raise ValueError(
+                    f"options sets {name} to {given[name]!r}, which changes bits; it must be "
+                    f"{needed!r}. Leave it out, or use torch.compile."
+                )
+        keywords["options"] = {**_options_of(mode, keywords), **given, **EXACT_OPTIONS}
+    return torch.compile(model, **keywords)
+
+
+@constant
+def warn_unless_bits_are_kept() -> None:
+    """Called while Dynamo traces an invariant model."""
+    if not torch.compiler.is_exporting() and not _keeps_bits(_tracing_for()):
+        warnings.warn(
+            "This model is pinned with invariant=True, but torch.compile may fuse its arithmetic, "
+            "and then its logits differ from eager's in the last bits. Use attnpin.compile(model). "
+            "For generate(), pass compile_config=CompileConfig(mode=None, options="
+            "attnpin.integrations.transformers.EXACT_OPTIONS), or disable_compile=True.",
+            stacklevel=2,
+        )
+
+
+def _options_of(mode: str | None, keywords: dict[str, Any]) -> dict[str, Any]:
+    """torch.compile takes a mode or options, never both."""
+    from torch._inductor import list_mode_options
+
+    return {} if mode is None else list_mode_options(mode, keywords.get("dynamic"))
+
+
+def _tracing_for() -> Any:
+    """The backend that Dynamo will hand this graph to. None if its internals have moved."""
+    try:
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        backend: Any = InstructionTranslator.current_tx().output.compiler_fn
+    except (ImportError, AttributeError):
+        return None
+    return getattr(backend, "_torchdynamo_orig_backend", backend)
+
+
+def _keeps_bits(backend: Any) -> bool:
+    name = getattr(backend, "compiler_name", None)
+    if name == "inductor":
+        return EXACT_OPTIONS.items() <= getattr(backend, "config", {}).items()
+    return name in _EAGER_BACKENDS

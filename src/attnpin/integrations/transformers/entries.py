@@ -1,0 +1,120 @@
+"""Where a forward pass enters a pinned model: at the top, or at a decoder called directly."""
+
+import inspect
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.compiler import is_compiling
+from transformers import PreTrainedModel
+
+from attnpin.integrations.transformers import inputs
+from attnpin.integrations.transformers.forwards import Guard, this_thread
+from attnpin.integrations.transformers.refusals import check_cache
+
+if TYPE_CHECKING:
+    from attnpin.integrations.transformers.state import Pin
+
+_LOSS_TARGETS = ("labels", "shift_labels", "start_positions")
+
+
+class Audit(NamedTuple):
+    """What one fully watched decoding step showed."""
+
+    step: tuple[Any, ...]
+    idle: frozenset[Guard]  # those whose code called nothing that had to be replaced
+    children: list[dict[str, Any]]  # each module's live table of submodules
+    children_then: list[dict[str, Any]]
+
+
+class Entry(Guard):
+    def __init__(self, module: nn.Module, name: str, pin: "Pin") -> None:
+        super().__init__(module, name)
+        self.pin = pin
+        parameters = inspect.signature(self).parameters.values()
+        self.positional = tuple(p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD)
+        inner = list(module.modules())[1:]
+        # An outer model may work out positions of its own, so only the innermost completes them.
+        self.habits = None
+        if not any(isinstance(child, PreTrainedModel) for child in inner):
+            self.habits = inputs.Habits(
+                takes_positions="position_ids" in self.positional,
+                counts_positions=any(
+                    hasattr(m, "create_position_ids_from_input_ids") for m in inner
+                ),
+                forwards_keywords=getattr(module, "_supports_attention_backend", False),
+            )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Named where possible, which leaves a wrong call for the model itself to complain of.
+        if args and len(args) <= len(self.positional):
+            named = dict(zip(self.positional, args))  # noqa: B905
+            if all(name not in kwargs for name in named):
+                args, kwargs = (), {**named, **kwargs}
+        self.pin.check_in_force(self.module)
+        if self.habits is not None and not args:
+            with torch._C.DisableTorchFunction():
+                inputs.complete(kwargs, self.habits, self.pin.policy.invariant)
+        if not self.pin.policy.invariant:
+            output = self.original(*args, **kwargs)
+        elif is_compiling() or this_thread.idle is not None:
+            output = self._guarded(args, kwargs)
+        else:
+            output = self._begin(args, kwargs)
+        inputs.note_documents(kwargs, output)
+        return output
+
+    def _guarded(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not is_compiling() and self in (this_thread.idle or ()):
+            return self.original(*args, **kwargs)
+        return self.watch(self.original, args, kwargs, lenient=self._computes_loss(kwargs))
+
+    def _computes_loss(self, kwargs: dict[str, Any]) -> bool:
+        if self.habits is not None:
+            return False
+        routing = kwargs.get("output_router_logits")
+        if routing is None:
+            routing = getattr(getattr(self.module, "config", None), "output_router_logits", False)
+        return bool(routing) or any(kwargs.get(name) is not None for name in _LOSS_TARGETS)
+
+    def _begin(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Watch the whole pass, unless it repeats a decoding step that has been watched.
+
+        Watching costs a few microseconds an operator, which only decoding would notice.
+        """
+        cache, step = inputs.cache_in(kwargs), self._step(kwargs)
+        audit = None if cache is None else self.pin.audits.get(cache)
+        if audit is not None and audit.step == step and audit.children == audit.children_then:
+            return self._run(args, kwargs, audit.idle, None)
+        check_cache(cache)
+        self.pin.refresh()
+        worked: dict[Guard, bool] = {}
+        output = self._run(args, kwargs, frozenset(), worked)
+        if step is not None:
+            idle = frozenset(guard for guard, needed in worked.items() if not needed)
+            children = [m._modules for m in self.module.modules() if m._modules]
+            self.pin.audits[cache] = Audit(step, idle, children, [dict(c) for c in children])
+        elif audit is not None:
+            del self.pin.audits[cache]
+        return output
+
+    def _run(
+        self, args: Any, kwargs: Any, idle: frozenset[Guard], worked: dict[Guard, bool] | None
+    ) -> Any:
+        this_thread.idle, this_thread.worked = idle, worked
+        try:
+            return self._guarded(args, kwargs)
+        finally:
+            this_thread.idle = this_thread.worked = None
+
+    def _step(self, kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
+        """What sets one decoding step's path through the code. None for any other pass."""
+        tokens = inputs.tokens_in(kwargs)
+        if tokens is None or tokens.shape[1] != 1 or torch.is_grad_enabled():
+            return None
+        if not hasattr(inputs.cache_in(kwargs), "get_seq_length"):
+            return None
+        plain = (bool, str, type(None))
+        settings = [(k, v if isinstance(v, plain) else type(v)) for k, v in kwargs.items()]
+        autocast = torch.is_autocast_enabled(tokens.device.type)
+        return self, tokens.shape, self.module.training, autocast, settings
