@@ -9,6 +9,7 @@ import types
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from warnings import catch_warnings
 
 import numpy as np
 import pytest
@@ -137,7 +138,7 @@ def interpreted(capability=(9, 0), assertions=True):
         # The tensors are on the CPU already; copying them back would count as writing to inputs.
         executor._init_args_hst = lambda arguments, named: (arguments, named)
         executor._restore_args_dev = lambda *_: None
-        with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
+        with pytest.MonkeyPatch.context() as patch, catch_warnings(action="ignore"):  # of NaN
             _repair(patch, (*arguments, *named.values()), debug and assertions)
             try:
                 executor(*arguments, **named)

@@ -11,7 +11,7 @@ from attnpin.kernels.triton.backward import key_gradient_kernel, query_gradient_
 from attnpin.kernels.triton.forward import forward_kernel
 from attnpin.kernels.triton.launch import as_constants, ceil_div, contiguous, launch, power_of_two
 from attnpin.kernels.triton.records import FAR, Index, Rows, Sizes, Table, Terms, Variant
-from attnpin.kernels.triton.tiles import Pass, Tile, attention_tiles
+from attnpin.kernels.triton.tiles import STAGGERED_ROWS, Pass, Tile, attention_tiles
 from attnpin.records.call import UNLIMITED, Call
 
 # Triton compiles a kernel again, without wide loads, for strides that aren't multiples of this.
@@ -67,14 +67,25 @@ def _drops_queries(call: Call) -> bool:
     return call.cu_seqlens_q is not None or (call.key_mask is not None and call.positional)
 
 
+def _window_slides(call: Call) -> bool:
+    longest = min(indexing.capacity(call), indexing.longest(call.max_seqlen_k))
+    return call.reach[0] != UNLIMITED and call.reach[0] + 1 < longest
+
+
+def _tile(call: Call, stage: Pass, block: int, staggered: bool) -> Tile:
+    tiles = attention_tiles(call.q.device, call.q.dtype, block)
+    if stage == "prefill" and _rows_per_sequence(call) <= 2 * tiles["decode"].queries:
+        return tiles["decode"]
+    if staggered and tiles[stage].queries > STAGGERED_ROWS:
+        return tiles[stage]._replace(queries=STAGGERED_ROWS, warps=4)
+    return tiles[stage]
+
+
 def _variant(call: Call, stage: Pass, invariant: bool) -> tuple[Variant, Tile]:
     head_dim, value_dim = _width(call.q), _width(call.v)
     blocks = power_of_two(head_dim), power_of_two(value_dim)
-    tiles = attention_tiles(call.q.device, call.q.dtype, max(blocks))
-    if stage == "prefill" and _rows_per_sequence(call) <= 2 * tiles["decode"].queries:
-        stage = "decode"
-    tile = tiles[stage]
-    windowed = call.reach[0] != UNLIMITED
+    windowed = _window_slides(call)
+    tile = _tile(call, stage, max(blocks), staggered=windowed and invariant)
     extras = call.softcap or call.alibi_slopes is not None or call.bias is not None
     variant = Variant(
         head_dim,
@@ -124,6 +135,16 @@ def _tile_counts(call: Call, stage: Pass, variant: Variant) -> tuple[int, int]:
     return queries if queries <= variant.key_tile and group <= tile else rows // tile + spare, 0
 
 
+def _stages(call: Call, stage: Pass, variant: Variant, tile: Tile) -> int:
+    if call.mask is not None or call.bias is not None:
+        return 1  # prefetching their tiles too would overflow shared memory
+    looks_up = variant.padded or variant.page_size > 0
+    if stage == "key_gradient":
+        looks_up = variant.padded_queries
+    # A lookup takes half of the pipeline's stages, though next to no memory.
+    return 2 * tile.stages - 1 if looks_up else tile.stages
+
+
 def _launch(
     kernel: Any, stage: Pass, call: Call, index: Index, *tensors: Any, invariant: bool = False
 ) -> None:
@@ -145,9 +166,7 @@ def _launch(
         *_tile_counts(call, stage, variant),
     )
     programs = sizes.tiles * sizes.kv_heads * (min(batch, 1) if variant.packed else batch)
-    # A lookup takes pipeline stages of its own, though next to no memory.
-    gathers = variant.padded_queries if stage == "key_gradient" else index.lookup is not None
-    stages = 2 * tile.stages - 1 if gathers else tile.stages
+    stages = _stages(call, stage, variant, tile)
     arguments = (*tensors, index, _terms(call), *sizes, as_constants(variant))
     launch(kernel, programs, call.q.device, *arguments, num_warps=tile.warps, num_stages=stages)
 

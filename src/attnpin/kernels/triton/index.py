@@ -113,6 +113,7 @@ def index_kernel(
             (length >= 0) & (length <= capacity),
             "attnpin: kv_lens must lie between 0 and the capacity of the cache",
         )
+        tl.device_assert(length <= longest_k, "attnpin: kv_lens is above max_seqlen_k")
         keys = _clamp(length, 0, capacity)
     query_slot = keys - queries
     row = sequence * lookup_width

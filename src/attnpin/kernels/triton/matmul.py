@@ -58,7 +58,7 @@ def _locate(height, width, TILE: tl.constexpr):
     return matrix.to(tl.int64), rows, _run(within // band_rows * TILE.columns, width, TILE.columns)
 
 
-@triton.jit(do_not_specialize=["M"])
+@triton.jit
 def matmul_kernel(
     a, b, bias_N, out, a_strides, b_strides, M, N, K, TILE: tl.constexpr, WHOLE: tl.constexpr
 ):

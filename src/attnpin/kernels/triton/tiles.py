@@ -76,6 +76,8 @@ _FLOAT: dict[int, dict[Pass, Tile]] = {
     128: _passes(32, (32, 8, 2), (16, 4, 2), (32, 16, 8, 1), (16, 32, 8, 1)),
     256: _passes(16, (16, 8, 1), (16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
 }
+# A staggered tile's rows lie far apart, and each pays for the keys that the others see.
+STAGGERED_ROWS = 64
 
 
 def attention_tiles(device: torch.device, dtype: torch.dtype, block: int) -> dict[Pass, Tile]:
@@ -95,27 +97,34 @@ class ProductTile(NamedTuple):
 
 
 # Largest first. All of a card's use one kind of instruction, so the choice changes no bits.
-_WIDE = (ProductTile(128, 256, 64, 8, 3), ProductTile(128, 128, 64, 8, 4))
-_HALF_PRODUCTS: dict[Family, tuple[ProductTile, ...]] = {
-    "hopper": (*_WIDE, ProductTile(64, 64, 128, 4, 4), ProductTile(64, 32, 128, 4, 4)),
-    "blackwell": (*_WIDE, ProductTile(64, 64, 128, 4, 4), ProductTile(64, 32, 128, 4, 4)),
-    "ampere": (*_WIDE, ProductTile(64, 64, 64, 4, 4), ProductTile(16, 32, 128, 2, 5)),
-    "small": (
-        ProductTile(128, 128, 32, 4, 4),
-        ProductTile(64, 64, 64, 4, 4),
-        ProductTile(16, 32, 128, 2, 5),
-    ),
-}
+_WARPGROUP_PRODUCTS = (
+    ProductTile(128, 256, 64, 8, 4),
+    ProductTile(128, 128, 64, 8, 4),
+    ProductTile(64, 64, 128, 4, 4),
+    ProductTile(64, 32, 128, 4, 4),
+)
+_WARP_PRODUCTS = (
+    ProductTile(128, 256, 32, 8, 4),
+    ProductTile(128, 128, 32, 4, 4),
+    ProductTile(64, 64, 64, 4, 4),
+    ProductTile(16, 32, 128, 2, 5),
+)
 _FLOAT_PRODUCTS = (ProductTile(64, 128, 16, 8, 3), ProductTile(16, 32, 32, 2, 3))
 # About as many as a large card has multiprocessors.
 _ENOUGH_PROGRAMS = 120
+
+
+def product_tiles(device: torch.device, dtype: torch.dtype) -> tuple[ProductTile, ...]:
+    if dtype == torch.float32:
+        return _FLOAT_PRODUCTS
+    return _WARPGROUP_PRODUCTS if family(device) in ("hopper", "blackwell") else _WARP_PRODUCTS
 
 
 def product_tile(
     device: torch.device, dtype: torch.dtype, matrices: int, rows: int, columns: int
 ) -> ProductTile:
     """The largest tile that the result fills, and that keeps the card busy."""
-    tiles = _FLOAT_PRODUCTS if dtype == torch.float32 else _HALF_PRODUCTS[family(device)]
+    tiles = product_tiles(device, dtype)
     for tile in tiles[:-1]:
         filled = 2 * max(rows, tiles[-1].rows) > tile.rows and 2 * columns > tile.columns
         if filled and matrices * tile.covering(rows, columns) >= _ENOUGH_PROGRAMS:

@@ -1,0 +1,154 @@
+"""Times the invariant kernels beside torch's own, in bfloat16, and writes to the file named."""
+
+import json
+import statistics
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import attnpin
+from attnpin.invariant.linear import linear
+
+OURS = "attnpin"
+POLICY = attnpin.Policy("triton", invariant=True)
+PEERS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash sdpa": SDPBackend.FLASH_ATTENTION}
+
+# Each contender returns a tensor that the others must match, to show that they do the same work.
+Contenders = dict[str, Callable[[], Tensor]]
+Normal = Callable[..., Tensor]
+
+
+def sdpa(kernel: SDPBackend, q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Tensor:
+    with sdpa_kernel(kernel):
+        heads_first = (x.transpose(1, 2) for x in (q, k, v))
+        return functional.scaled_dot_product_attention(*heads_first, **keywords).transpose(1, 2)
+
+
+def causal(normal: Normal, batch: int, tokens: int, heads: int, backward: bool) -> Contenders:
+    qkv = [normal(batch, tokens, heads, 128).requires_grad_(backward) for _ in "qkv"]
+    upstream = normal(batch, tokens, heads, 128)
+
+    def step(attend: Callable[..., Tensor]) -> Tensor:
+        out = attend(*qkv)
+        return torch.autograd.grad(out, qkv, upstream)[1] if backward else out
+
+    calls = {name: partial(sdpa, kernel, is_causal=True) for name, kernel in PEERS.items()}
+    calls[OURS] = attnpin.Attention(POLICY, causal=True)
+    return {name: partial(step, attend) for name, attend in calls.items()}
+
+
+def decode(normal: Normal, batch: int, keys: int, kv_heads: int) -> Contenders:
+    q = normal(batch, 1, 4 * kv_heads, 128)
+    k, v = (normal(batch, kv_heads, keys, 128).transpose(1, 2) for _ in "kv")
+
+    def folded(kernel: SDPBackend) -> Tensor:
+        """A group's heads as so many queries, which reads the keys once."""
+        return sdpa(kernel, q.view(batch, kv_heads, 4, 128).transpose(1, 2), k, v).transpose(1, 2)
+
+    contenders: Contenders = {OURS: partial(attnpin.Attention(POLICY, causal=True), q, k, v)}
+    for name, kernel in PEERS.items():
+        contenders[name] = partial(sdpa, kernel, q, k, v, enable_gqa=True)
+        contenders[f"{name}, folded"] = partial(folded, kernel)
+    return contenders
+
+
+def window(normal: Normal, tokens: int, kv_heads: int, width: int) -> Contenders:
+    q, k, v = (normal(1, tokens, heads, 128) for heads in (4 * kv_heads, kv_heads, kv_heads))
+    attend = partial(attnpin.attention, q, k, v, window_size=(width - 1, 0))
+    return {OURS: partial(attend, policy=POLICY), "not invariant": partial(attend, policy="triton")}
+
+
+def product(normal: Normal, rows: int, width: int) -> Contenders:
+    x, weight = normal(rows, width), normal(width, width)
+    return {OURS: partial(linear, x, weight), "cublas": partial(functional.linear, x, weight)}
+
+
+class Benchmark(NamedTuple):
+    name: str
+    target: float | None  # the share of the fastest peer's speed to reach on an H100
+    contenders: Callable[..., Contenders]
+    sizes: tuple[Any, ...]
+
+
+BENCHMARKS = (
+    Benchmark("causal forward, 8,192 tokens", 0.8, causal, (2, 8192, 16, False)),
+    Benchmark("causal forward and backward", 0.7, causal, (2, 8192, 16, True)),
+    Benchmark("decode, batch 32, 4,096 keys", 0.9, decode, (32, 4096, 8)),
+    Benchmark("linear, 8,192 rows", 0.85, product, (8192, 4096)),
+    Benchmark("linear, 32 rows", None, product, (32, 4096)),
+    Benchmark("decode, batch 1, 32,768 keys", None, decode, (1, 32768, 8)),
+    Benchmark("window of 1,024 in 8,192 tokens", None, window, (8192, 8, 1024)),
+)
+
+
+def milliseconds(contender: Callable[[], Tensor], device: str, calls: int) -> float:
+    """Wall-clock time per call, so that the host's share counts where the card outruns it."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    started = time.perf_counter()
+    for _ in range(calls):
+        contender()
+    synchronize()
+    return (time.perf_counter() - started) * 1000 / calls
+
+
+def usable_peers(contenders: Contenders) -> tuple[Contenders, dict[str, str]]:
+    """Runs everything once. Raises if our result is not the peers'."""
+    ours = contenders[OURS]().flatten().float()
+    usable, refused = {}, {}
+    for name in sorted(contenders.keys() - {OURS}):
+        try:
+            theirs = contenders[name]().flatten().float()
+        except RuntimeError as error:
+            refused[name] = str(error).partition("\n")[0]
+            continue
+        gap = float((ours - theirs).norm() / theirs.norm())
+        if not gap < 0.02:
+            raise ValueError(f"our result is {gap:.1%} away from {name}'s")
+        usable[name] = contenders[name]
+    if not usable:
+        raise RuntimeError(f"no peer can run here: {refused}")
+    return usable, refused
+
+
+def measure(benchmark: Benchmark, device: str, rounds: int = 9, calls: int = 40) -> dict[str, Any]:
+    generator = torch.Generator(device).manual_seed(0)
+    normal = partial(torch.randn, generator=generator, device=device, dtype=torch.bfloat16)
+    row = {"name": benchmark.name, "target": benchmark.target}
+    try:
+        contenders = benchmark.contenders(normal, *benchmark.sizes)
+        peers, refused = usable_peers(contenders)
+        times: dict[str, list[float]] = {name: [] for name in (OURS, *peers)}
+        for _ in range(rounds):  # interleaved, so that the card's clock treats all alike
+            for name, samples in times.items():
+                samples.append(milliseconds(contenders[name], device, calls))
+    except Exception as error:
+        traceback.print_exc()
+        return row | {"error": f"{type(error).__name__}: {error}".replace("\n", " ")}
+    medians = {name: statistics.median(samples) for name, samples in times.items()}
+    peer = min(peers, key=medians.__getitem__)
+    speed = medians[peer] / medians[OURS]
+    met = None if benchmark.target is None else speed >= benchmark.target
+    found = {"peer": peer, "speed": speed, "met": met, "milliseconds": medians}
+    return row | found | {"samples": times, "refused": refused}
+
+
+def main(path: Path) -> int:
+    rows = []
+    for benchmark in BENCHMARKS:
+        rows.append(measure(benchmark, "cuda"))
+        path.write_text(json.dumps({"benchmarks": rows}))  # each time, in case the next one hangs
+    return int(any("error" in row for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

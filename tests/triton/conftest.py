@@ -1,0 +1,45 @@
+"""These tests run on a GPU if there is one, and otherwise in Triton's interpreter."""
+
+import pytest
+import torch
+from support.conformance import Subject
+from support.interpreter import interpreted
+
+from attnpin.backends.registry import BACKENDS
+from attnpin.backends.triton import Triton
+from attnpin.dispatch import routing
+
+
+@pytest.fixture
+def capability():
+    """Whose tiles the interpreter uses. Tests override this by parametrizing it."""
+    return (9, 0)
+
+
+@pytest.fixture
+def interpreter(capability, monkeypatch):
+    """The `triton` backend takes CPU tensors."""
+    limits = tuple(limit for limit in Triton.limits if limit.field != "device.type")
+    monkeypatch.setattr(Triton, "limits", limits)
+    routing.forget()
+    with interpreted(capability):
+        yield
+    routing.forget()
+
+
+@pytest.fixture
+def device(request):
+    if torch.cuda.is_available():
+        return "cuda"
+    request.getfixturevalue("interpreter")
+    return "cpu"
+
+
+@pytest.fixture
+def subject(device):
+    return Subject(BACKENDS["triton"], device)
+
+
+@pytest.fixture
+def invariant(device):
+    return Subject(BACKENDS["triton"], device, invariant=True)

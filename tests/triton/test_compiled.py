@@ -1,0 +1,169 @@
+"""Ahead-of-time compilation: what the compiler makes of the kernels for cards that aren't here.
+
+With ATTNPIN_TEST_EVERY_TILE=1 this covers every entry of the tile tables, which takes minutes.
+"""
+
+import os
+import re
+from itertools import product
+
+import pytest
+import torch
+from support.ahead_of_time import (
+    SHARED_MEMORY,
+    TENSOR_MEMORY_COLUMNS,
+    launches,
+    matrix_instructions,
+    registers_and_spills,
+)
+from support.cases import FEATURES, STRIDES, Case, restrided
+
+from attnpin.dispatch.arguments import checked_call
+from attnpin.kernels.triton import attention, primitives, tiles
+
+EVERY_TILE = os.environ.get("ATTNPIN_TEST_EVERY_TILE") == "1"
+HALF, FLOAT = torch.bfloat16, torch.float32
+INSTRUCTION = {90: "wgmma.mma_async", 100: "tcgen05.mma"}
+
+
+def compiled_attention(arch, case, invariant=False):
+    """The kernels of a prefill, a decode step and, unless paged, the backward pass."""
+    q, k, v, keywords = case.build("meta")
+    call = checked_call(q, k, v, **keywords)
+    with launches(arch) as seen:
+        out, lse = attention.forward(call, invariant)
+        attention.forward(call._replace(q=q[..., :1, :, :]), invariant)
+        if call.block_table is None:
+            attention.backward(call, out, lse, out, lse)
+    return [launch.compile() for launch in seen]
+
+
+def assert_fits_and_has_one_order(kernel, arch):
+    assert kernel.metadata.shared <= SHARED_MEMORY[arch], kernel.name
+    assert (kernel.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS
+    assert not re.search(r"\b(atom|red)\.global", kernel.asm["ptx"])
+    assert "tf32" not in kernel.asm["ptx"]
+    assert not kernel.metadata.enable_fp_fusion
+    assert set(summed_lengths(kernel)) <= {1, 2}, "a sum whose order follows the layout"
+    # A wider operand layout would deal a row's products out to other instructions.
+    assert set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])) <= {"2"}
+
+
+def summed_lengths(kernel):
+    reduction = r'"tt\.reduce".*axis = (\d+).*\n.*\n.*arith\.addf.*\n.*\n.*\(tensor<([\dx]+)xf32'
+    found = re.findall(reduction, kernel.asm["ttgir"])
+    return [int(shape.split("x")[int(axis)]) for axis, shape in found]
+
+
+def assert_one_matrix_instruction(kernels, arch, dtype):
+    kinds = {frozenset(matrix_instructions(kernel)) for kernel in kernels}
+    if dtype == FLOAT:
+        assert kinds == {frozenset()}
+    else:
+        ((kind,),) = kinds
+        assert kind.startswith(INSTRUCTION.get(arch, "mma.sync"))
+
+
+def causal(head_dim, dtype=HALF, layout="dense", features=()):
+    return Case(layout, ((512, 512),), dtype, head_dim, True, frozenset(features), page_size=16)
+
+
+def attention_variants():
+    if EVERY_TILE:
+        return product(SHARED_MEMORY, (HALF, FLOAT), (16, 64, 128, 256), ("dense", "padded"))
+    # The widest heads need the most shared memory, and 128 is what most models have.
+    chosen = [(80, HALF, 256), (90, HALF, 128), (90, HALF, 256), (100, HALF, 128), (89, FLOAT, 256)]
+    return [(*variant, "dense") for variant in chosen]
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "head_dim", "layout"), list(attention_variants()), ids=str
+)
+def test_attention(arch, dtype, head_dim, layout):
+    kernels = compiled_attention(arch, causal(head_dim, dtype, layout))
+    kernels = [kernel for kernel in kernels if kernel.name != "index_kernel"]
+    for kernel in kernels:
+        assert_fits_and_has_one_order(kernel, arch)
+        assert bool(matrix_instructions(kernel)) == (dtype == HALF)
+    assert summed_lengths(kernels[0])
+    assert_one_matrix_instruction(kernels[:2], arch, dtype)
+
+
+def test_the_kernels_with_speed_targets_are_pipelined_and_keep_to_their_registers():
+    *others, key_gradient = kernels = compiled_attention(90, causal(128))
+    assert all("cp.async.cg.shared.global" in kernel.asm["ptx"] for kernel in kernels)
+    assert [registers_and_spills(kernel)[1] for kernel in others] == [0, 0, 0]
+    assert registers_and_spills(key_gradient)[1] <= 128
+
+
+def feature_variants():
+    if EVERY_TILE:
+        return product(SHARED_MEMORY, (120, 248), ("padded+cached", "packed", "paged+packed"))
+    return [(90, 8, "padded+cached"), (90, 8, "paged+packed")]
+
+
+@pytest.mark.parametrize(("arch", "head_dim", "layout"), list(feature_variants()), ids=str)
+def test_every_feature_compiles(arch, head_dim, layout):
+    case = causal(head_dim, torch.float16, layout, FEATURES)
+    kernels = compiled_attention(arch, case, invariant=True)
+    for kernel in kernels:
+        assert_fits_and_has_one_order(kernel, arch)
+    assert "__assertfail" in kernels[0].asm["ptx"]
+    forwards = [kernel for kernel in kernels if kernel.name == "forward_kernel"]
+    assert_one_matrix_instruction(forwards, arch, case.dtype)
+
+
+def test_lengths_strides_and_alignment_share_one_binary():
+    hashes = set()
+    for (batch, tokens, heads), strides in product(
+        [(1, 257, 1), (16, 256, 16), (3, 999, 5)], STRIDES
+    ):
+        x = restrided(torch.zeros(batch, tokens, heads, 16, dtype=HALF), strides)
+        with launches(90) as seen:
+            attention.forward(checked_call(x, x, x, causal=batch > 1), invariant=True)
+        hashes.add(seen[0].source.hash())
+    assert len(hashes) == 1
+
+
+def product_variants():
+    if EVERY_TILE:
+        return product(SHARED_MEMORY, (HALF, FLOAT))
+    return [(80, HALF), (90, HALF), (100, HALF), (90, FLOAT)]
+
+
+@pytest.mark.parametrize(("arch", "dtype"), list(product_variants()), ids=str)
+def test_every_product_tile_uses_the_same_instruction(arch, dtype, monkeypatch):
+    x = torch.empty(512, 512, dtype=dtype, device="meta")
+    with launches(arch) as seen:
+        choices = tiles.product_tiles(x.device, dtype)
+        for tile in choices if EVERY_TILE else (choices[0], choices[-1]):
+            monkeypatch.setattr(primitives, "product_tile", lambda *_, tile=tile: tile)
+            primitives.linear(x, x, x[0])
+            if EVERY_TILE:
+                primitives.batched_matmul(x.T[None], x[None])
+                primitives.batched_matmul(x[None, :, 1:], x[None, 1:, ::3])
+    kernels = [launch.compile() for launch in seen]
+    for kernel in kernels:
+        assert_fits_and_has_one_order(kernel, arch)
+    assert_one_matrix_instruction(kernels, arch, dtype)
+    assert registers_and_spills(kernels[0])[1] == 0
+
+
+# Triton turns an integer argument of 1 into a constant, which has other methods than a tensor.
+@pytest.mark.parametrize("size", [1, 48])
+def test_the_other_primitives_compile(size):
+    x = torch.empty(size, size, dtype=HALF, device="meta")
+    integers = torch.empty(size, dtype=torch.int64, device="meta")
+    with launches(90) as seen:
+        primitives.linear(x, x, None)
+        primitives.grouped_matmul(x, x.expand(size, -1, -1), integers)
+        primitives.grouped_outer(x, x, integers)
+        primitives.row_sum(x)
+        primitives.norm(x, x[0], x[0], 1e-5, True, 1.0, FLOAT)
+        _, lse = primitives.logprobs(x, integers, 0.7)
+        primitives.logprobs_gradient(x, integers, 0.7, lse, lse)
+        for kind in ("silu", "sigmoid", "gelu", "gelu_tanh", "softplus")[: size + 1]:
+            primitives.activation(x, kind)
+            primitives.activation_gradient(x, x, kind)
+    for launch in seen:
+        assert_fits_and_has_one_order(launch.compile(), 90)
