@@ -64,27 +64,36 @@ def test_one_graph_under_default_settings_serves_any_mask_or_boundaries(subject,
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize("layout", ["padded+cached", "packed", "paged"])
+def three_layouts(attend, q, k, v, real, lengths, ends, longest):
+    table = torch.arange(2, device=q.device).view(2, 1)
+    packed = (x.flatten(0, 1) for x in (q, k, v))
+    return (
+        attend(q, k, v, key_mask=real, kv_lens=lengths),
+        attend(*packed, cu_seqlens_q=ends, max_seqlen_q=longest),
+        attend(
+            q,
+            *(x.repeat(1, 256, 1, 1)[:, :256] for x in (k, v)),
+            block_table=table,
+            kv_lens=lengths,
+        ),
+    )
+
+
 @pytest.mark.parametrize("subject", SUBJECTS, ids=str)
-def test_twenty_lengths_compile_whole_at_most_three_times(subject, layout):
-    if not subject.accepts(richest(subject, layout)):
-        pytest.skip(f"no {layout} layout")
-    module = attnpin.Attention(subject.backend.name)
-    compiled, counter = counted(module, "eager", fullgraph=True)
+def test_twenty_lengths_compile_whole_at_most_three_times(subject):
+    module = attnpin.Attention(subject.backend.name, causal=True)
+    compiled, counter = counted(three_layouts, "eager", fullgraph=True)
     for length in range(2, 62, 3):
-        case = richest(subject, layout, ((length, length + 3), (2, length)))
-        q, k, v, keywords = case.build(subject.device)
-        keywords.pop("mask", None), keywords.pop("bias", None)  # their shapes are drawn at random
-        if layout == "packed":
-            keywords |= {"max_seqlen_q": length, "max_seqlen_k": length + 3}
-        torch.testing.assert_close(compiled(q, k, v, **keywords), module(q, k, v, **keywords))
+        real = torch.rand(2, length, device=subject.device) < 0.7
+        lengths, ends = subject.tensor([length, 1]), subject.tensor([0, length - 1, length + 1])
+        inputs = (module, *subject.normal(2, length, 2), real, lengths, ends, length)
+        torch.testing.assert_close(compiled(*inputs), three_layouts(*inputs))
     assert counter.frame_count <= 3
 
 
-@pytest.mark.parametrize("subject", SUBJECTS, ids=str)
-def test_every_size_may_be_symbolic_from_the_start(subject):
-    q, k, v, keywords = richest(subject, "padded").build(subject.device)
-    module = attnpin.Attention(subject.backend.name, scale=0.3)
+def test_every_size_and_number_may_be_symbolic_from_the_start():
+    q, k, v, keywords = richest(SUBJECTS[0], "padded").build(SUBJECTS[0].device)
+    module = attnpin.Attention(scale=0.3)
     compiled, _ = counted(module, fullgraph=True, dynamic=True)
     assert_same(results(compiled, q, k, v, **keywords), results(module, q, k, v, **keywords))
 

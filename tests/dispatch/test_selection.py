@@ -113,7 +113,8 @@ def test_an_invariant_choice_is_one_backend_or_an_error(device, backend):
 
 def test_what_the_invariant_choice_cannot_do_is_an_error_though_another_could():
     policy = Policy(["flash2", "triton"], invariant=True)
-    refused = decision(policy=policy, layout="paged", page_size=16)
+    assert decision(policy=policy, training=True).backend == "flash2"
+    refused = decision(policy=policy, training=True, lse=True)
     assert refused.backend is None
     assert "never changes backend" in refused.rejected["triton"][0]
 

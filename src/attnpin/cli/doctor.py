@@ -18,6 +18,7 @@ from attnpin.dispatch.environment import Resolved, resolve, variables_in_force
 from attnpin.dispatch.machines import LocalMachine, device_record, installation
 from attnpin.dispatch.selection import choose, exclusions
 from attnpin.kernels import NUMERICS_VERSION
+from attnpin.kernels.cpu import core
 from attnpin.records.request import Request
 
 _PACKAGES = ("attnpin", "torch", "transformers", "peft", "trl", "triton")
@@ -86,6 +87,8 @@ def _device(device: torch.device, request: Request, chosen: str | None) -> dict[
     record = request.device
     if device.type == "cpu":
         details = f"{platform.machine()}, {torch.get_num_threads()} threads"
+        if not installation(BACKENDS["native"]).problem:
+            details += f", {core.kernels().name} kernels"
     else:
         details = f"{record.name}, capability {show(record.capability)}"
         details += f", cuDNN {record.cudnn_version or 'absent'}"

@@ -31,10 +31,7 @@ logger = logging.getLogger("attnpin")
 def run(call: Call, policy: Resolved) -> tuple[Tensor, Tensor | None]:
     q = call.q
     tracing = torch.compiler.is_compiling()
-    if tracing:
-        backend, request = _select_while_tracing(call, policy)
-    else:
-        backend, request = select(call, policy)
+    backend, request = _select_while_tracing(call, policy) if tracing else select(call, policy)
     if not backend.checks_indices and (call.kv_lens is not None or call.cu_seqlens_q is not None):
         call = check_indices(call)
     if backend.name == "reference" and AUTO in policy.backends and _is_large(call, tracing):
