@@ -15,8 +15,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from attnpin.kernels.triton import launch
 
 # The most that one block may use, in bytes, by compute capability (CUDA programming guide).
-SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}
-SHARED_MEMORY[120] = SHARED_MEMORY[86]
+SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 TENSOR_MEMORY_COLUMNS = 512
 
 

@@ -8,6 +8,7 @@ from support.conformance import PITFALLS, check_case
 from support.oracle import assert_accurate
 
 import attnpin
+from attnpin.kernels.triton import attention
 
 
 def check(subject, case, **changes):
@@ -80,6 +81,13 @@ def test_a_group_of_more_heads_than_a_tile_has_rows(invariant):
     q = invariant.normal(1, 35, 33)[0]
     _, k, v = invariant.normal(1, 40, 1)
     assert_accurate(invariant, q, k, v, window_size=(3, 0))
+
+
+def test_a_small_grid_serves_many_documents_and_many_empty_ones(invariant, monkeypatch):
+    monkeypatch.setattr(attention, "_SPARE_PROGRAMS", 2)
+    lengths = ((3, 3), (0, 2), (34, 36), (1, 1), (0, 0), (2, 5), (0, 3), *[(0, 0)] * 9)
+    features = frozenset({"window", "lse"})
+    check(invariant, Case("packed", lengths, features=features, window=(33, 0), training=True))
 
 
 @pytest.mark.parametrize("argument", ["mask", "bias"])

@@ -70,7 +70,9 @@ def causal(head_dim, dtype=HALF, layout="dense", features=()):
 
 def attention_variants():
     if EVERY_TILE:
-        return product(SHARED_MEMORY, (HALF, FLOAT), (16, 64, 128, 256), ("dense", "padded"))
+        # A lookup adds to the shared memory, and float32 has the same tiles on every card.
+        half = product(SHARED_MEMORY, [HALF], (16, 64, 128, 256), ["padded"])
+        return [*half, *product([89], [FLOAT], (64, 128, 256), ["padded"])]
     # The widest heads need the most shared memory, and 128 is what most models have.
     chosen = [(80, HALF, 256), (90, HALF, 128), (90, HALF, 256), (100, HALF, 128), (89, FLOAT, 256)]
     return [(*variant, "dense") for variant in chosen]
@@ -98,7 +100,7 @@ def test_the_kernels_with_speed_targets_are_pipelined_and_keep_to_their_register
 
 def feature_variants():
     if EVERY_TILE:
-        return product(SHARED_MEMORY, (120, 248), ("padded+cached", "packed", "paged+packed"))
+        return product(SHARED_MEMORY, (120, 248), ("padded+cached", "paged+packed"))
     return [(90, 8, "padded+cached"), (90, 8, "paged+packed")]
 
 

@@ -23,16 +23,18 @@ def small(layout, device):
 def test_the_forward_operator_passes_opcheck(device, layout):
     q, k, v, keywords = small(layout, device)
     arguments = operators._flatten(checked_call(q, k, v, **keywords))
-    torch.library.opcheck(operators.forward_operator, (*arguments, False))
+    torch.library.opcheck(torch.ops.attnpin.triton_attention, (*arguments, False))
 
 
 def test_the_backward_operator_passes_opcheck(device):
     q, k, v, keywords = small("packed", device)
     arguments = operators._flatten(checked_call(q, k, v, **keywords))
     arguments = [x.detach() if torch.is_tensor(x) else x for x in arguments]
-    out, lse = operators.forward_operator(*arguments, False)
+    out, lse = torch.ops.attnpin.triton_attention(*arguments, False)
     gradients = torch.ones_like(out), torch.ones_like(lse)
-    torch.library.opcheck(operators.backward_operator, (out, lse, *gradients, *arguments))
+    torch.library.opcheck(
+        torch.ops.attnpin.triton_attention_backward, (out, lse, *gradients, *arguments)
+    )
 
 
 def test_it_compiles_whole_and_once_for_all_lengths(invariant):

@@ -59,5 +59,5 @@ class Triton(Backend):
         return Installation(version)
 
     def run(self, call: Call, request: Request) -> tuple[Tensor, Tensor | None]:
-        out, lse = attention(call, invariant=request.invariant, training=request.training)
+        out, lse = attention(call, request.invariant)
         return out, lse if call.return_lse else None

@@ -16,6 +16,8 @@ from attnpin.records.call import UNLIMITED, Call
 
 # Triton compiles a kernel again, without wide loads, for strides that aren't multiples of this.
 _ALIGNMENT = 16
+# A packed grid has at most this many programs more than its tokens fill; see `geometry.turns`.
+_SPARE_PROGRAMS = 2048
 
 
 def _width(x: Tensor) -> int:
@@ -74,7 +76,7 @@ def _window_slides(call: Call) -> bool:
 
 def _tile(call: Call, stage: Pass, block: int, staggered: bool) -> Tile:
     tiles = attention_tiles(call.q.device, call.q.dtype, block)
-    if stage == "prefill" and _rows_per_sequence(call) <= 2 * tiles["decode"].queries:
+    if stage == "prefill" and _typical_rows(call) <= 2 * tiles["decode"].queries:
         return tiles["decode"]
     if staggered and tiles[stage].queries > STAGGERED_ROWS:
         return tiles[stage]._replace(queries=STAGGERED_ROWS, warps=4)
@@ -111,10 +113,17 @@ def _group(call: Call) -> int:
     return call.q.shape[-2] // max(call.k.shape[-2], 1)
 
 
-def _rows_per_sequence(call: Call) -> int:
-    """On average, if packed."""
-    packed_together = 1 if call.cu_seqlens_q is None else max(indexing.sequences(call), 1)
-    return call.q.shape[-3] * _group(call) // packed_together
+def _longest_queries(call: Call) -> int:
+    if call.cu_seqlens_q is None:
+        return call.q.shape[1]
+    return min(call.q.shape[0], indexing.longest(call.max_seqlen_q))
+
+
+def _typical_rows(call: Call) -> int:
+    """Of one sequence and key/value head. A guess will do: tiles of any height give equal bits."""
+    if call.cu_seqlens_q is not None and call.block_table is not None:
+        return call.q.shape[0] * _group(call) // max(indexing.sequences(call), 1)
+    return _longest_queries(call) * _group(call)
 
 
 def _tile_counts(call: Call, stage: Pass, variant: Variant) -> tuple[int, int]:
@@ -126,13 +135,20 @@ def _tile_counts(call: Call, stage: Pass, variant: Variant) -> tuple[int, int]:
         rows, tile = queries * group, variant.query_tile
     if variant.staggered:
         # Each phase may have one query more than its share, and end with a partial tile.
-        longest = min(queries, indexing.longest(call.max_seqlen_q))
-        spare += min(longest, variant.key_tile) * ceil_div(group + tile, tile)
+        phases = min(_longest_queries(call), variant.key_tile)
+        spare += phases + ceil_div(phases * group, tile)
     if variant.packed:
-        return rows // tile + indexing.sequences(call) * spare, spare
+        return rows // tile, spare
     if not variant.staggered:
         return ceil_div(rows, tile), 0
     return queries if queries <= variant.key_tile and group <= tile else rows // tile + spare, 0
+
+
+def _programs(sizes: Sizes, variant: Variant) -> int:
+    if not variant.packed:
+        return sizes.tiles * sizes.kv_heads * sizes.batch
+    spare = min(sizes.batch * sizes.spare_tiles * sizes.kv_heads, _SPARE_PROGRAMS)
+    return sizes.tiles * sizes.kv_heads + spare if sizes.batch else 0
 
 
 def _stages(call: Call, stage: Pass, variant: Variant, tile: Tile) -> int:
@@ -165,8 +181,7 @@ def _launch(
         0 if index.lookup is None else index.lookup.shape[1],
         *_tile_counts(call, stage, variant),
     )
-    programs = sizes.tiles * sizes.kv_heads * (min(batch, 1) if variant.packed else batch)
-    stages = _stages(call, stage, variant, tile)
+    programs, stages = _programs(sizes, variant), _stages(call, stage, variant, tile)
     arguments = (*tensors, index, _terms(call), *sizes, as_constants(variant))
     launch(kernel, programs, call.q.device, *arguments, num_warps=tile.warps, num_stages=stages)
 
@@ -177,7 +192,7 @@ def forward(call: Call, invariant: bool) -> tuple[Tensor, Tensor]:
     out = _allocate(q, _width(call.v), zeroed=_drops_queries(call))
     lse = q.new_empty(*batch, heads, queries, dtype=torch.float32)
     if _drops_queries(call):
-        lse[...] = -math.inf if sinks is None else sinks[:, None]
+        lse = lse.fill_(-math.inf) if sinks is None else lse.copy_(sinks[:, None])
     tensors = (_rows(q), _rows(call.k), _rows(call.v), out, lse, sinks)
     _launch(forward_kernel, "prefill", call, indexing.prepare(call), *tensors, invariant=invariant)
     return _trimmed(out, call.v), lse

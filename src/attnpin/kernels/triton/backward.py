@@ -16,6 +16,7 @@ from attnpin.kernels.triton.geometry import (
     queries_at,
     query_tile,
     sweep,
+    turns,
 )
 from attnpin.kernels.triton.memory import (
     key_starts,
@@ -39,6 +40,36 @@ def _add_query_gradient(dq_QD, start, end, inputs, EDGE: tl.constexpr, V: tl.con
     weights_QK = weigh(scores_QK, shift_Q[:, None], terms, V)
     d_scores_QK = weights_QK * (dot(d_out_QE, tl.trans(v_KE)) - delta_Q[:, None]) * derivative_QK
     return dot(d_scores_QK.to(k_KD.dtype), k_KD, dq_QD)
+
+
+@triton.jit
+def _query_gradient(tensors, rows, route, place, index, terms, sizes, V: tl.constexpr):
+    """Also leaves each row's `shift`, for `weigh`, and `delta = out . d_out - d_lse`."""
+    q, k, v, out, d_out, dq, lse, d_lse, shift, delta = tensors
+    valid = rows.valid
+    q_QD = load_tile(query_starts(q, rows, place), valid, V.head_dim, V.head_block, True)
+    out_QE = load_tile(query_starts(out, rows, place), valid, V.value_dim, V.value_block, True)
+    d_out_QE = load_tile(query_starts(d_out, rows, place), valid, V.value_dim, V.value_block, True)
+    offsets = statistic_offsets(rows, place, sizes, V)
+    delta_Q = sum_rows(out_QE.to(tl.float32) * d_out_QE.to(tl.float32))
+    delta_Q -= tl.load(d_lse + offsets, valid, 0.0)
+    lse_Q = tl.load(lse + offsets, valid, 0.0)
+    unseen_Q = lse_Q == float("-inf")
+    delta_Q = tl.where(unseen_Q, 0.0, delta_Q)
+    shift_Q = tl.where(unseen_Q, 0.0, lse_Q * (LOG2_E if V.plain else 1.0))
+    tl.store(delta + offsets, delta_Q, valid)
+    tl.store(shift + offsets, shift_Q, valid)
+
+    inputs = (q_QD, d_out_QE, shift_Q, delta_Q, k, v, rows, place, index, terms, sizes)
+    dq_QD = tl.zeros((V.query_tile, V.head_block), tl.float32)
+    if not V.masked:
+        for clear in range(route.clear_from, route.clear_to):
+            start = route.first + clear * V.key_tile
+            dq_QD = _add_query_gradient(dq_QD, start, route.end, inputs, False, V)
+    for edge in range(edge_count(route)):
+        start = edge_start(edge, route, V.key_tile)
+        dq_QD = _add_query_gradient(dq_QD, start, route.end, inputs, True, V)
+    store_tile(query_starts(dq, rows, place), dq_QD * terms.scale, valid, V.head_dim)
 
 
 @triton.jit(do_not_specialize=Sizes._fields)
@@ -67,39 +98,16 @@ def query_gradient_kernel(
     spare_tiles,
     V: tl.constexpr,
 ):
-    """Also leaves each row's `shift`, for `weigh`, and `delta = out . d_out - d_lse`."""
     sizes = Sizes(
         batch, queries, keys, kv_heads, group, left, right, lookup_width, tiles, spare_tiles
     )
-    place, tile = locate(tl.num_programs(0) - 1 - tl.program_id(0), index, sizes, False, V)
-    rows, first, last, empty = query_tile(tile, place, index, sizes, V)
-    if empty:
-        return
-    valid = rows.valid
-    q_QD = load_tile(query_starts(q, rows, place), valid, V.head_dim, V.head_block, True)
-    out_QE = load_tile(query_starts(out, rows, place), valid, V.value_dim, V.value_block, True)
-    d_out_QE = load_tile(query_starts(d_out, rows, place), valid, V.value_dim, V.value_block, True)
-    offsets = statistic_offsets(rows, place, sizes, V)
-    delta_Q = sum_rows(out_QE.to(tl.float32) * d_out_QE.to(tl.float32))
-    delta_Q -= tl.load(d_lse + offsets, valid, 0.0)
-    lse_Q = tl.load(lse + offsets, valid, 0.0)
-    unseen_Q = lse_Q == float("-inf")
-    delta_Q = tl.where(unseen_Q, 0.0, delta_Q)
-    shift_Q = tl.where(unseen_Q, 0.0, lse_Q * (LOG2_E if V.plain else 1.0))
-    tl.store(delta + offsets, delta_Q, valid)
-    tl.store(shift + offsets, shift_Q, valid)
-
-    inputs = (q_QD, d_out_QE, shift_Q, delta_Q, k, v, rows, place, index, terms, sizes)
-    route = sweep(first, last, left, right, place.span.keys, V.key_tile, V.masked)
-    dq_QD = tl.zeros((V.query_tile, V.head_block), tl.float32)
-    if not V.masked:
-        for clear in range(route.clear_from, route.clear_to):
-            start = route.first + clear * V.key_tile
-            dq_QD = _add_query_gradient(dq_QD, start, route.end, inputs, False, V)
-    for edge in range(edge_count(route)):
-        start = edge_start(edge, route, V.key_tile)
-        dq_QD = _add_query_gradient(dq_QD, start, route.end, inputs, True, V)
-    store_tile(query_starts(dq, rows, place), dq_QD * terms.scale, valid, V.head_dim)
+    tensors = (q, k, v, out, d_out, dq, lse, d_lse, shift, delta)
+    for turn in tl.range(turns(index, sizes, V), disable_licm=True):
+        place, tile = locate(turn, index, sizes, False, V)
+        rows, first, last, filled = query_tile(tile, place, index, sizes, V)
+        if filled:
+            route = sweep(first, last, left, right, place.span.keys, V.key_tile, V.masked)
+            _query_gradient(tensors, rows, route, place, index, terms, sizes, V)
 
 
 @triton.jit
@@ -120,6 +128,36 @@ def _add_key_gradients(state, head, start, end, inputs, EDGE: tl.constexpr, V: t
     dv_KE = dot(weights_KQ.to(v_KE.dtype), d_out_QE, dv_KE)
     d_scores_KQ = weights_KQ * (dot(v_KE, tl.trans(d_out_QE)) - delta_Q[None, :]) * derivative_KQ
     return dot(d_scores_KQ.to(k_KD.dtype), q_QD, dk_KD), dv_KE
+
+
+@triton.jit
+def _key_gradients(tensors, tile, place, index, terms, sizes, V: tl.constexpr):
+    q, k, v, d_out, dk, dv, shift, delta = tensors
+    span, group = place.span, sizes.group
+    own = keys_at(tile * V.key_tile, span.keys, place, index, V)
+    k_KD, v_KE = load_keys(k, v, own, place, index, True, V)
+    # Seen from a key the window is mirrored, and positions become query numbers.
+    first = own.start - (span.keys - span.queries)
+    last = tl.minimum(first + V.key_tile, span.queries) - 1
+    route = sweep(first, last, sizes.right, sizes.left, span.queries, V.query_tile, V.masked)
+    inputs = (k_KD, v_KE, own, q, d_out, shift, delta, place, index, terms, sizes)
+    state = (
+        tl.zeros((V.key_tile, V.head_block), tl.float32),
+        tl.zeros((V.key_tile, V.value_block), tl.float32),
+    )
+    # Each loop runs over the group's heads too, so that its pipeline is filled only once.
+    if not V.masked:
+        for clear in range(route.clear_from * group, route.clear_to * group):
+            head = place.kv_head * group + clear % group
+            start = route.first + clear // group * V.query_tile
+            state = _add_key_gradients(state, head, start, route.end, inputs, False, V)
+    for edge in range(edge_count(route) * group):
+        head = place.kv_head * group + edge % group
+        start = edge_start(edge // group, route, V.query_tile)
+        state = _add_key_gradients(state, head, start, route.end, inputs, True, V)
+    dk_KD, dv_KE = state
+    store_tile(key_starts(dk, own, place, index, V), dk_KD * terms.scale, own.valid, V.head_dim)
+    store_tile(key_starts(dv, own, place, index, V), dv_KE, own.valid, V.value_dim)
 
 
 @triton.jit(do_not_specialize=Sizes._fields)
@@ -149,31 +187,9 @@ def key_gradient_kernel(
     sizes = Sizes(
         batch, queries, keys, kv_heads, group, left, right, lookup_width, tiles, spare_tiles
     )
-    place, tile = locate(tl.program_id(0), index, sizes, True, V)
-    span = place.span
-    if tile >= tl.cdiv(span.keys, V.key_tile):
-        return
-    own = keys_at(tile * V.key_tile, span.keys, place, index, V)
-    k_KD, v_KE = load_keys(k, v, own, place, index, True, V)
-    # Seen from a key the window is mirrored, and positions become query numbers.
-    first = own.start - (span.keys - span.queries)
-    last = tl.minimum(first + V.key_tile, span.queries) - 1
-    route = sweep(first, last, right, left, span.queries, V.query_tile, V.masked)
-    inputs = (k_KD, v_KE, own, q, d_out, shift, delta, place, index, terms, sizes)
-    state = (
-        tl.zeros((V.key_tile, V.head_block), tl.float32),
-        tl.zeros((V.key_tile, V.value_block), tl.float32),
-    )
-    # Each loop runs over the group's heads too, so that its pipeline is filled only once.
-    if not V.masked:
-        for clear in range(route.clear_from * group, route.clear_to * group):
-            head = place.kv_head * group + clear % group
-            start = route.first + clear // group * V.query_tile
-            state = _add_key_gradients(state, head, start, route.end, inputs, False, V)
-    for edge in range(edge_count(route) * group):
-        head = place.kv_head * group + edge % group
-        start = edge_start(edge // group, route, V.query_tile)
-        state = _add_key_gradients(state, head, start, route.end, inputs, True, V)
-    dk_KD, dv_KE = state
-    store_tile(key_starts(dk, own, place, index, V), dk_KD * terms.scale, own.valid, V.head_dim)
-    store_tile(key_starts(dv, own, place, index, V), dv_KE, own.valid, V.value_dim)
+    for turn in tl.range(turns(index, sizes, V), disable_licm=True):
+        place, tile = locate(turn, index, sizes, True, V)
+        if tile < tl.cdiv(place.span.keys, V.key_tile):
+            _key_gradients(
+                (q, k, v, d_out, dk, dv, shift, delta), tile, place, index, terms, sizes, V
+            )

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from attnpin.kernels.triton.arithmetic import LN_2, dot, finite_or_zero, sum_product_rows
-from attnpin.kernels.triton.geometry import keys_at, locate, query_tile, sweep
+from attnpin.kernels.triton.geometry import keys_at, locate, query_tile, sweep, turns
 from attnpin.kernels.triton.memory import (
     load_keys,
     load_tile,
@@ -63,6 +63,28 @@ def _normalise(state, sinks_H, queries, V: tl.constexpr):
     return out_QE, top_Q + tl.log(total_Q)
 
 
+@triton.jit
+def _forward(tensors, rows, route, place, index, terms, sizes, V: tl.constexpr):
+    q, k, v, out, lse, sinks_H = tensors
+    q_QD = load_tile(query_starts(q, rows, place), rows.valid, V.head_dim, V.head_block, True)
+    inputs = (q_QD, k, v, rows, place, index, terms, sizes)
+    state = (
+        tl.full((V.query_tile,), float("-inf"), tl.float32),
+        tl.zeros((V.query_tile,), tl.float32),
+        tl.zeros((V.query_tile, V.value_block), tl.float32),
+    )
+    if V.masked:
+        state = _attend(state, inputs, route, 0, route.tiles, True, V)
+    else:
+        if V.windowed:
+            state = _attend(state, inputs, route, 0, route.clear_from, True, V)
+        state = _attend(state, inputs, route, route.clear_from, route.clear_to, False, V)
+        state = _attend(state, inputs, route, route.clear_to, route.tiles, True, V)
+    out_QE, lse_Q = _normalise(state, sinks_H, rows, V)
+    store_tile(query_starts(out, rows, place), out_QE, rows.valid, V.value_dim)
+    tl.store(lse + statistic_offsets(rows, place, sizes, V), lse_Q, rows.valid)
+
+
 @triton.jit(do_not_specialize=Sizes._fields)
 def forward_kernel(
     q,
@@ -89,26 +111,9 @@ def forward_kernel(
     sizes = Sizes(
         batch, queries, keys, kv_heads, group, left, right, lookup_width, tiles, spare_tiles
     )
-    # Causal tiles grow longer towards the end, and the longest should start first.
-    place, tile = locate(tl.num_programs(0) - 1 - tl.program_id(0), index, sizes, False, V)
-    rows, first, last, empty = query_tile(tile, place, index, sizes, V)
-    if empty:
-        return
-    route = sweep(first, last, left, right, place.span.keys, V.key_tile, V.masked)
-    q_QD = load_tile(query_starts(q, rows, place), rows.valid, V.head_dim, V.head_block, True)
-    inputs = (q_QD, k, v, rows, place, index, terms, sizes)
-    state = (
-        tl.full((V.query_tile,), float("-inf"), tl.float32),
-        tl.zeros((V.query_tile,), tl.float32),
-        tl.zeros((V.query_tile, V.value_block), tl.float32),
-    )
-    if V.masked:
-        state = _attend(state, inputs, route, 0, route.tiles, True, V)
-    else:
-        if V.windowed:
-            state = _attend(state, inputs, route, 0, route.clear_from, True, V)
-        state = _attend(state, inputs, route, route.clear_from, route.clear_to, False, V)
-        state = _attend(state, inputs, route, route.clear_to, route.tiles, True, V)
-    out_QE, lse_Q = _normalise(state, sinks_H, rows, V)
-    store_tile(query_starts(out, rows, place), out_QE, rows.valid, V.value_dim)
-    tl.store(lse + statistic_offsets(rows, place, sizes, V), lse_Q, rows.valid)
+    for turn in tl.range(turns(index, sizes, V), disable_licm=True):
+        place, tile = locate(turn, index, sizes, False, V)
+        rows, first, last, filled = query_tile(tile, place, index, sizes, V)
+        if filled:
+            route = sweep(first, last, left, right, place.span.keys, V.key_tile, V.masked)
+            _forward((q, k, v, out, lse, sinks_H), rows, route, place, index, terms, sizes, V)

@@ -52,12 +52,36 @@ def _first_tile(spans, sequence, sizes, OVER_KEYS: tl.constexpr, V: tl.constexpr
 
 
 @triton.jit
-def locate(program, index, sizes, OVER_KEYS: tl.constexpr, V: tl.constexpr):
-    """A program's place, and the number of its tile there, which may lie past the last."""
-    tile = program % sizes.tiles
-    kv_head = program // sizes.tiles % sizes.kv_heads
+def _packed_tiles(index, sizes):
+    return sizes.tiles + tl.load(index.live) * sizes.spare_tiles
+
+
+@triton.jit
+def turns(index, sizes, V: tl.constexpr):
+    """How many tiles this program takes.
+
+    Boundaries of a fixed size may hold as many sequences as there are tokens, nearly all empty.
+    A program for each would cost more than the attention, so packed programs take turns.
+    Nothing should be hoisted out of that loop: it would hold registers that the tiles need.
+    """
+    count = 1
     if V.packed:
-        low, high = 0, sizes.batch
+        ahead = _packed_tiles(index, sizes) * sizes.kv_heads - tl.program_id(0)
+        count = tl.cdiv(tl.maximum(ahead, 0), tl.num_programs(0))
+    return count
+
+
+@triton.jit
+def locate(turn, index, sizes, OVER_KEYS: tl.constexpr, V: tl.constexpr):
+    """A turn's place, and the number of its tile there, which may lie past the last."""
+    program = tl.program_id(0) + turn * tl.num_programs(0)
+    tiles = _packed_tiles(index, sizes) if V.packed else sizes.tiles
+    tile = program % tiles
+    if not OVER_KEYS:
+        tile = tiles - 1 - tile  # causal tiles grow towards the end; the longest start first
+    kv_head = program // tiles % sizes.kv_heads
+    if V.packed:
+        low, high = 0, tl.load(index.live)
         while high - low > 1:
             middle = (low + high) // 2
             reached = _first_tile(index.spans, middle, sizes, OVER_KEYS, V) <= tile
@@ -66,7 +90,7 @@ def locate(program, index, sizes, OVER_KEYS: tl.constexpr, V: tl.constexpr):
         sequence = low
         tile = tl.maximum(tile - _first_tile(index.spans, low, sizes, OVER_KEYS, V), 0)
     else:
-        sequence = program // sizes.tiles // sizes.kv_heads
+        sequence = program // tiles // sizes.kv_heads
     if index.spans is None:
         span = Span(0 * tile, sizes.queries, 0 * tile, sizes.keys, sizes.keys - sizes.queries)
     else:
@@ -101,7 +125,7 @@ def keys_at(start, end, place, index, V: tl.constexpr):
 
 @triton.jit
 def query_tile(tile, place, index, sizes, V: tl.constexpr):
-    """The tile's rows, its first and last positions, and whether it is empty.
+    """The tile's rows, its first and last positions, and whether it has any.
 
     A tile takes all the heads of a group for each of its queries, so decoding reads keys once.
 
@@ -130,7 +154,7 @@ def query_tile(tile, place, index, sizes, V: tl.constexpr):
     base = origin + (span.keys - span.queries)
     first = base + first_row // sizes.group * step
     last = base + (end_row - 1) // sizes.group * step
-    return queries, first, last, end_row <= first_row
+    return queries, first, last, first_row < end_row
 
 
 @triton.jit

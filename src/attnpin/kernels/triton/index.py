@@ -56,6 +56,18 @@ def _document(boundaries, sequence, tokens, longest):
 
 
 @triton.jit
+def _count_live(boundaries, sequences):
+    end = tl.load(boundaries + sequences)
+    low, high = 0, sequences
+    while low < high:
+        middle = (low + high) // 2
+        ended = tl.load(boundaries + middle) >= end
+        low = tl.where(ended, low, middle + 1)
+        high = tl.where(ended, middle, high)
+    return low
+
+
+@triton.jit
 def _list_real_slots(key_mask, slots, length, query_slot):
     """Returns how many slots are real, and how many of those come before the first query."""
     real_keys = 0
@@ -87,6 +99,7 @@ _SIZES = ["queries", "capacity", "longest_q", "longest_k", "lookup_width", "page
 def index_kernel(
     spans,
     lookup,
+    live,
     cu_seqlens_q,
     cu_seqlens_k,
     kv_lens,
@@ -105,6 +118,8 @@ def index_kernel(
     first_query, first_key, keys = 0, 0, capacity
     if cu_seqlens_q is not None:
         first_query, queries = _document(cu_seqlens_q, sequence, queries, longest_q)
+        if sequence == 0:
+            tl.store(live, _count_live(cu_seqlens_q, tl.num_programs(0)))
     if cu_seqlens_k is not None:
         first_key, keys = _document(cu_seqlens_k, sequence, capacity, longest_k)
     if kv_lens is not None:
@@ -148,11 +163,12 @@ def longest(bound: int | None) -> int:
 
 def prepare(call: Call) -> Index:
     if call.layout == "dense":
-        return Index(None, None)
+        return Index(None, None, None)
     batch, paged = sequences(call), call.block_table is not None
     table = call.block_table if paged else call.key_mask
     spans = call.q.new_empty(batch, len(Span._fields), dtype=torch.int32)
     lookup = None if table is None else spans.new_empty(table.shape)
+    live = None if call.cu_seqlens_q is None else spans.new_empty(1)
     given = (call.cu_seqlens_q, call.cu_seqlens_k, call.kv_lens, call.key_mask, call.block_table)
     launch(
         index_kernel,
@@ -160,6 +176,7 @@ def prepare(call: Call) -> Index:
         spans.device,
         spans,
         lookup,
+        live,
         *map(contiguous, given),
         call.q.shape[-3],
         capacity(call),
@@ -171,4 +188,4 @@ def prepare(call: Call) -> Index:
         POSITIONAL=call.key_mask is not None and call.positional,
         debug=True,  # or Triton drops the assertions
     )
-    return Index(spans, lookup)
+    return Index(spans, lookup, live)

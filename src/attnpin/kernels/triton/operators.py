@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnpin.kernels.operator import operator
 from attnpin.records.call import Call
 
 # A tile holds at most this much of the value dimension; wider values are run in slices.
@@ -43,46 +44,29 @@ def _unflatten(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Call:
     return Call(q, k, v, scale, window=(left, right), softcap=softcap, **named)
 
 
-def _run_forward(call: Call, invariant: bool) -> tuple[Tensor, Tensor]:
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     from attnpin.kernels.triton.attention import forward
 
-    return forward(call, invariant)
+    return forward(_unflatten(*arguments[:-1]), invariant=arguments[-1])
 
 
-@torch.library.custom_op(
-    "attnpin::triton_attention",
-    mutates_args=(),
-    schema=f"({_ARGUMENTS}, bool invariant) -> (Tensor, Tensor)",
-)
-def forward_operator(*arguments: Any) -> tuple[Tensor, Tensor]:
-    return _run_forward(_unflatten(*arguments[:-1]), arguments[-1])
-
-
-@forward_operator.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     *batch, queries, heads, _ = q.shape
     out = q.new_empty(*batch, queries, heads, v.shape[-1])
     return out, q.new_empty(*batch, heads, queries, dtype=torch.float32)
 
 
-@torch.library.custom_op(
-    "attnpin::triton_attention_backward",
-    mutates_args=(),
-    schema=f"(Tensor out, Tensor lse, Tensor d_out, Tensor d_lse, {_ARGUMENTS})"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
-)
-def backward_operator(
+def _backward(
     out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor, *arguments: Any
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """The gradients of q, k, v and, in float32, of the sinks (zeros if there are none)."""
     from attnpin.kernels.triton.attention import backward
 
     return backward(_unflatten(*arguments), out, lse, d_out, d_lse)
 
 
-@backward_operator.register_fake
-def _(out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    return *(x.new_empty(x.shape) for x in rest[:3]), lse.new_empty(out.shape[-2])
+def _fake_backward(out: Tensor, lse: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return *(x.new_empty(x.shape) for x in rest[2:5]), lse.new_empty(out.shape[-2])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -92,24 +76,30 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
     out, lse, *tensors = ctx.saved_tensors
-    dq, dk, dv, d_sinks = backward_operator(out, lse, d_out, d_lse, *tensors, *ctx.scalars)
+    dq, dk, dv, d_sinks = _gradients(out, lse, d_out, d_lse, *tensors, *ctx.scalars)
     sinks = tensors[3]
     gradients = (dq, dk, dv, None if sinks is None else d_sinks.to(sinks.dtype))
     return gradients + (None,) * (len(ctx.needs_input_grad) - len(gradients))
 
 
-forward_operator.register_autograd(_differentiate, setup_context=_save)
+_attention = operator(
+    f"triton_attention({_ARGUMENTS}, bool invariant) -> (Tensor, Tensor)",
+    _forward,
+    _fake_forward,
+    _save,
+    _differentiate,
+)
+_gradients = operator(
+    "triton_attention_backward(Tensor out, Tensor lse, Tensor d_out, Tensor d_lse, "
+    f"{_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _backward,
+    _fake_backward,
+)
 
 
-def attention(call: Call, *, invariant: bool, training: bool) -> tuple[Tensor, Tensor]:
+def attention(call: Call, invariant: bool) -> tuple[Tensor, Tensor]:
     """`out` and `lse`, differentiable in q, k, v and the sinks."""
-    if call.v.shape[-1] > WIDEST_VALUE:
-        parts = [
-            attention(call._replace(v=v), invariant=invariant, training=training)
-            for v in call.v.split(WIDEST_VALUE, -1)
-        ]
-        return torch.cat([out for out, _ in parts], -1), parts[0][1]
-    # The operator costs tens of microseconds, which eager decoding would pay in every layer.
-    if training or torch.compiler.is_compiling() or type(call.q) is not Tensor:
-        return forward_operator(*_flatten(call), invariant)
-    return _run_forward(call, invariant)
+    if call.v.shape[-1] <= WIDEST_VALUE:
+        return _attention(*_flatten(call), invariant)
+    parts = [attention(call._replace(v=v), invariant) for v in call.v.split(WIDEST_VALUE, -1)]
+    return torch.cat([out for out, _ in parts], -1), parts[0][1]

@@ -39,6 +39,7 @@ class Index(NamedTuple):
 
     spans: Any  # [B, SPAN_FIELDS]
     lookup: Any  # [B, lookup_width]: the slot of each real key, or the sequence's pages
+    live: Any  # [1], if packed: the number of sequences, less the empty ones at the end
 
 
 class Sizes(NamedTuple):
@@ -50,7 +51,7 @@ class Sizes(NamedTuple):
     left: Any  # how far a query sees; FAR if unlimited
     right: Any
     lookup_width: Any
-    tiles: Any  # per sequence and key/value head, or per key/value head if packed
+    tiles: Any  # per sequence and key/value head; if packed, per head and without the spare
     spare_tiles: Any  # if packed: what each sequence gets beyond its share by length
 
 
