@@ -1,8 +1,9 @@
 """One attention call for PyTorch: explained, pinned, bit-identical in training and inference."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from attnpin import integrations
 from attnpin.dispatch.api import Attention, attention, explain
 from attnpin.dispatch.recording import record
 from attnpin.dispatch.selection import Decision
@@ -10,15 +11,31 @@ from attnpin.padding import pad, unpad
 from attnpin.records.errors import BackendError, InvarianceError
 from attnpin.records.policy import Policy
 
+if TYPE_CHECKING:
+    from attnpin.integrations.rollouts import rollout as rollout
+    from attnpin.integrations.rollouts import score as score
+    from attnpin.integrations.transformers import compile as compile
+    from attnpin.integrations.transformers import pin as pin
+    from attnpin.integrations.transformers import unpin as unpin
+    from attnpin.invariant.logprobs import logprobs as logprobs
+    from attnpin.parity.lock import write_lock as write_lock
+    from attnpin.parity.ranks import check_ranks as check_ranks
+    from attnpin.parity.verify import verify as verify
+
 # Imported on first use, so that `import attnpin` loads no optional package.
 _LAZY = {
+    "check_ranks": "attnpin.parity.ranks",
     "compile": "attnpin.integrations.transformers",
     "logprobs": "attnpin.invariant.logprobs",
     "pin": "attnpin.integrations.transformers",
+    "rollout": "attnpin.integrations.rollouts",
+    "score": "attnpin.integrations.rollouts",
     "unpin": "attnpin.integrations.transformers",
     "verify": "attnpin.parity.verify",
+    "write_lock": "attnpin.parity.lock",
 }
 
+# Without the lazy names: `import *` would load transformers, and hide the built-in `compile`.
 __all__ = [
     "Attention",
     "BackendError",
@@ -27,6 +44,7 @@ __all__ = [
     "Policy",
     "attention",
     "explain",
+    "integrations",
     "pad",
     "record",
     "unpad",

@@ -32,7 +32,7 @@ BAD = [
     (DENSE | {"causal": None}, TypeError, "causal is None"),
     (DENSE | {"return_lse": 2}, TypeError, "return_lse is 2"),
     (DENSE | {"window_size": 4}, TypeError, r"window_size is 4.*\(W - 1, 0\)"),
-    (DENSE | {"window_size": (1.5, 0)}, TypeError, "must be an integer"),
+    (DENSE | {"window_size": (1.5, 0)}, TypeError, "must be an int"),
     (DENSE | {"window_size": (-2, 0)}, ValueError, r"window_size is \(-2, 0\)"),
     (DENSE | {"scale": float("nan")}, ValueError, "scale is nan"),
     (DENSE | {"scale": T(0.5)}, TypeError, "scale is tensor"),

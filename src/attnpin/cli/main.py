@@ -7,13 +7,16 @@ from typing import Any
 
 import typer
 
+from attnpin.cli.bench import bench
 from attnpin.cli.doctor import doctor
 from attnpin.cli.env import env
 from attnpin.cli.explain import explain
+from attnpin.cli.lock import lock
 from attnpin.cli.output import print_warning
+from attnpin.cli.parity import parity
 from attnpin.records.errors import BackendError, InvarianceError
 
-COMMANDS = (doctor, explain, env)
+COMMANDS = (parity, doctor, explain, env, lock, bench)
 _MISTAKES = (ValueError, TypeError, OSError, ImportError, BackendError)
 
 app = typer.Typer(

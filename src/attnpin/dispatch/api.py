@@ -139,15 +139,20 @@ class Attention(nn.Module):
         self.resolved = resolve(policy)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
-        merged = dict(self.defaults)
+        merged = self.defaults.copy()
         for name in self.tensor_names:
             merged[name] = getattr(self, name)
         if not self.training:
             merged.pop("dropout_p", None)
         merged.update(keywords)
-        if merged.get("policy") is None:
-            merged["policy"] = self.resolved
-        return attention(q, k, v, **merged)
+        policy = merged.pop("policy", None)
+        try:
+            call = checked_call(q, k, v, **merged)
+        except TypeError:
+            _check_keywords("Attention.forward", keywords)
+            raise
+        result = routing.run(call, self.resolved if policy is None else resolve(policy))
+        return result if call.return_lse else result[0]
 
     def extra_repr(self) -> str:
         return ", ".join([repr(self.policy), *(f"{k}={v!r}" for k, v in self.defaults.items())])

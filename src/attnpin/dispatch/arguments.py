@@ -106,11 +106,12 @@ def _operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         kinds = ", ".join([type(x).__name__ for x in (q, k, v)])
         raise TypeError(f"q, k and v must be tensors, but are {kinds}.")
-    if not q.device == k.device == v.device:
+    on_cpu = q.is_cpu and k.is_cpu and v.is_cpu
+    if not on_cpu and not q.device == k.device == v.device:
         raise ValueError(
             f"q is on {q.device}, k on {k.device} and v on {v.device}. Move them to one device."
         )
-    if autocasting(q):
+    if torch.is_autocast_enabled("cpu") if on_cpu else autocasting(q):
         low = torch.get_autocast_dtype(q.device.type)
         q, k, v = [x.to(low) if x.dtype in FLOATS[:3] else x for x in (q, k, v)]
     dtype = q.dtype
@@ -348,19 +349,22 @@ def _window(window_size: Any) -> tuple[int, int]:
             f"window_size is {window_size!r}; it must be a pair (left, right). "
             "A causal window of W keys, the query's own included, is (W - 1, 0)."
         )
-    return _window_side(window_size[0], window_size), _window_side(window_size[1], window_size)
+    left, right = window_size
+    return _window_side(left, window_size), _window_side(right, window_size)
 
 
 def _window_side(side: Any, window_size: Any) -> int:
     if side is None:
         return UNLIMITED
-    if type(side) is not int and not _is_int(side):
-        raise TypeError(f"window_size is {window_size!r}; each side must be an integer or None.")
+    if type(side) is not int:
+        if not _is_int(side):
+            raise TypeError(f"window_size is {window_size!r}; each side must be an int or None.")
+        side = _int(side)
     if side < UNLIMITED:
         raise ValueError(
             f"window_size is {window_size!r}; each side must be 0 or more, or -1 for unlimited."
         )
-    return WIDEST_WINDOW if side > WIDEST_WINDOW else _int(side)
+    return WIDEST_WINDOW if side > WIDEST_WINDOW else side
 
 
 def _bound(name: str, value: Any) -> int:

@@ -36,6 +36,7 @@ VARIABLES = (
     NO_AUTOTUNE,
 )
 
+_ENCODED = tuple(map(os.fsencode, VARIABLES))
 _ON = ("1", "true", "yes", "on")
 _OFF = ("0", "false", "no", "off")
 _warned: set[str] = set()
@@ -87,7 +88,7 @@ def resolve(policy: PolicyLike = None) -> Resolved:
         if error:
             raise ValueError(error)
         return Resolved(*fields)
-    return _fold(said, tuple(map(os.environ.get, VARIABLES)))
+    return _fold(said, _values())
 
 
 def as_policy(policy: PolicyLike) -> Policy:
@@ -106,13 +107,23 @@ def as_policy(policy: PolicyLike) -> Policy:
 
 def variables_in_force() -> dict[str, str]:
     """The variables that selection reads and that are set."""
-    return _cleaned(tuple(map(os.environ.get, VARIABLES)))
+    return _cleaned(_values())
 
 
 def warn_once(message: str, detail: str = "") -> None:
     if message not in _warned:
         _warned.add(message)
         warnings.warn(message + detail, stacklevel=2)
+
+
+def _values() -> tuple[str | bytes | None, ...]:
+    """Each variable's value. Read at every bare call."""
+    # os.environ.get raises and catches two KeyErrors for an unset variable, which for all of
+    # these costs more than the rest of the call. The dictionary behind it answers at once.
+    stored = getattr(os.environ, "_data", None)
+    if stored is None or not os.supports_bytes_environ:
+        return tuple(map(os.environ.get, VARIABLES))
+    return tuple(map(stored.get, _ENCODED))
 
 
 @constant
@@ -128,7 +139,7 @@ def _resolve_traced(
 
 
 @lru_cache(maxsize=256)
-def _fold(policy: Policy, values: tuple[str | None, ...]) -> Resolved:
+def _fold(policy: Policy, values: tuple[str | bytes | None, ...]) -> Resolved:
     variables = _cleaned(values)
     backends = canonical(policy.backend or variables.get("ATTNPIN_BACKEND", ()), "ATTNPIN_BACKEND")
     deterministic, invariant = _promises(policy, variables)
@@ -143,8 +154,8 @@ def _fold(policy: Policy, values: tuple[str | None, ...]) -> Resolved:
     )
 
 
-def _cleaned(values: tuple[str | None, ...]) -> dict[str, str]:
-    stripped = ((value or "").strip(" \t\r\n'\"") for value in values)
+def _cleaned(values: tuple[str | bytes | None, ...]) -> dict[str, str]:
+    stripped = (os.fsdecode(value or "").strip(" \t\r\n'\"") for value in values)
     return {name: value for name, value in zip(VARIABLES, stripped, strict=True) if value}
 
 
