@@ -10,8 +10,8 @@
 namespace attnpin::ATTNPIN_ISA {
 
 extern const Kernels kernels;
-const Kernels kernels = {attention, attention_backward, matmul,   row_sum,
-                         norm,      activation,         logprobs, logprobs_backward,
+const Kernels kernels = {attention, attention_backward, matmul,         row_sum,
+                         norm,      activation,         logprobs,       logprobs_backward,
                          spin_fma,  read_memory,        pairs_are_exact};
 
 }  // namespace attnpin::ATTNPIN_ISA

@@ -26,10 +26,12 @@ Tensor tensor(nb::handle view, int most = 4) {
   for (int dim = 0; dim < x.ndim; ++dim) x.size[dim] = 1, x.stride[dim] = width(x.dtype);
   for (int from = given - 1; from >= 0; --from) {
     const int dim = int(max(0, from - given + x.ndim));
-    const i64 size = nb::cast<i64>(shape[from]), stride = nb::cast<i64>(strides[from]) * width(x.dtype);
+    const i64 size = nb::cast<i64>(shape[from]),
+              stride = nb::cast<i64>(strides[from]) * width(x.dtype);
     if (size == 1) continue;  // its stride is arbitrary in torch
     if (x.size[dim] == 1) x.stride[dim] = stride;
-    require(stride == x.stride[dim] * x.size[dim] || !x.data, "a tensor must be contiguous to fold");
+    require(stride == x.stride[dim] * x.size[dim] || !x.data,
+            "a tensor must be contiguous to fold");
     x.size[dim] *= size;
   }
   return x;
@@ -38,7 +40,8 @@ Tensor tensor(nb::handle view, int most = 4) {
 // Gives a tensor without its batch dimension a batch of one.
 Tensor batched(Tensor x, int ndim) {
   if (x.ndim != ndim - 1) return x;
-  for (int dim = x.ndim++; dim > 0; --dim) x.size[dim] = x.size[dim - 1], x.stride[dim] = x.stride[dim - 1];
+  for (int dim = x.ndim++; dim > 0; --dim)
+    x.size[dim] = x.size[dim - 1], x.stride[dim] = x.stride[dim - 1];
   x.size[0] = 1, x.stride[0] = 0;
   return x;
 }
@@ -49,16 +52,26 @@ Tensor batched(nb::handle view, int ndim) { return batched(tensor(view), ndim); 
 Attention attention_call(nb::tuple inputs, nb::tuple settings, nb::handle out, nb::handle lse,
                          nb::handle statistics) {
   require(inputs.size() == 12 && settings.size() == 6, "attention takes 12 tensors and 6 settings");
-  return {batched(inputs[0], 4),        batched(inputs[1], 4),
-          batched(inputs[2], 4),        tensor(inputs[3]),
-          tensor(inputs[4]),            tensor(inputs[5]),
-          tensor(inputs[6]),            tensor(inputs[7]),
-          tensor(inputs[8]),            tensor(inputs[9]),
-          tensor(inputs[10]),           tensor(inputs[11]),
-          nb::cast<i64>(settings[0]),   nb::cast<i64>(settings[1]),
-          nb::cast<i64>(settings[2]),   nb::cast<i64>(settings[3]),
-          nb::cast<float>(settings[4]), nb::cast<float>(settings[5]),
-          batched(out, 4),              batched(lse, 3),
+  return {batched(inputs[0], 4),
+          batched(inputs[1], 4),
+          batched(inputs[2], 4),
+          tensor(inputs[3]),
+          tensor(inputs[4]),
+          tensor(inputs[5]),
+          tensor(inputs[6]),
+          tensor(inputs[7]),
+          tensor(inputs[8]),
+          tensor(inputs[9]),
+          tensor(inputs[10]),
+          tensor(inputs[11]),
+          nb::cast<i64>(settings[0]),
+          nb::cast<i64>(settings[1]),
+          nb::cast<i64>(settings[2]),
+          nb::cast<i64>(settings[3]),
+          nb::cast<float>(settings[4]),
+          nb::cast<float>(settings[5]),
+          batched(out, 4),
+          batched(lse, 3),
           batched(statistics, 4)};
 }
 
@@ -112,7 +125,8 @@ void row_sum(Set set, int threads, View x_view, View out_view) {
 
 void norm(Set set, int threads, View x, View weight, View bias, float eps, bool center,
           float weight_offset, View out) {
-  const Norm call{tensor(x, 2), tensor(out, 2), tensor(weight), tensor(bias), eps, weight_offset, center};
+  const Norm call{tensor(x, 2), tensor(out, 2), tensor(weight), tensor(bias),
+                  eps,          weight_offset,  center};
   const nb::gil_scoped_release unlocked;
   check(call);
   set.kernels->norm(context(set, threads), call);
@@ -164,13 +178,15 @@ float read_memory(Set set, int threads, View x_view) {
 
 // nanobind passes None only to arguments that ask for it, so ask for all.
 template <class Result, class... Arguments>
-void define(nb::class_<InstructionSet>& methods, const char* name, Result (*method)(Set, Arguments...)) {
+void define(nb::class_<InstructionSet>& methods, const char* name,
+            Result (*method)(Set, Arguments...)) {
   methods.def(name, method, (static_cast<void>(sizeof(Arguments)), nb::arg().none())...);
 }
 
 }  // namespace
 
 NB_MODULE(_core, module) {
+  nb::set_leak_warnings(false);  // the instruction sets live as long as the process
   nb::class_<InstructionSet> methods(module, "InstructionSet");
   methods.def_ro("name", &InstructionSet::name);
   define(methods, "attention", attention);

@@ -18,8 +18,9 @@ void require_shape(const Tensor& x, const char* name, std::initializer_list<i64>
   int dim = 0;
   for (const i64 size : shape) fits &= x.size[dim++] == size, empty |= size == 0;
   require_of(name, fits, "has a shape that doesn't fit the other arguments");
-  require_of(name, x.data || empty,
-             "has no memory of its own. Pass a plain CPU tensor, not a fake, sharded or freed one.");
+  require_of(
+      name, x.data || empty,
+      "has no memory of its own. Pass a plain CPU tensor, not a fake, sharded or freed one.");
 }
 
 void require_indices(const Tensor& x, const char* name, std::initializer_list<i64> shape) {
@@ -146,10 +147,10 @@ void check(const Logprobs& call) {
   require_float32(call.lse, "lse", {rows});
   for (i64 r = 0; r < rows; ++r)
     if (const i64 token = call.tokens.index(r); token < 0 || token >= vocabulary)
-      throw std::invalid_argument(
-          "tokens holds " + std::to_string(token) + ", outside the vocabulary of " +
-          std::to_string(vocabulary) +
-          ". Replace padding and ignored labels, such as -100, by any real token, and mask the result.");
+      throw std::invalid_argument("tokens holds " + std::to_string(token) +
+                                  ", outside the vocabulary of " + std::to_string(vocabulary) +
+                                  ". Replace padding and ignored labels, such as -100, by any real "
+                                  "token, and mask the result.");
 }
 
 }  // namespace attnpin

@@ -16,11 +16,15 @@ enum class DType { f32, bf16, f16, i32, i64, boolean };
 
 ATTNPIN_INLINE i64 width(DType dtype) {
   switch (dtype) {
-    case DType::boolean: return 1;
+    case DType::boolean:
+      return 1;
     case DType::bf16:
-    case DType::f16: return 2;
-    case DType::i64: return 8;
-    default: return 4;
+    case DType::f16:
+      return 2;
+    case DType::i64:
+      return 8;
+    default:
+      return 4;
   }
 }
 

@@ -27,6 +27,7 @@ inline Packed pack_finite(const Lines& lines, float* to, i64 pitch) {
 // Writes running sums back to the gradient rows that they were packed from.
 inline void unpack(const float* sums, i64 pitch, const Lines& lines) {
   for (i64 i = 0; i < lines.count; ++i) {
+    lines.prefetch_lines({i + kLinesAhead, i + kLinesAhead + 1});
     float* row = reinterpret_cast<float*>(const_cast<char*>(lines[i]));
     for (i64 at = 0; at < lines.length; at += kLanes)
       write(row + at, load(sums + i * pitch + at) + 0.0f, lines.length - at);
@@ -50,10 +51,10 @@ struct Backward {
 // A run of keys, small enough to stay in cache with its gradients while blocks of rows pass by.
 class KeySpan {
  public:
-  static constexpr i64 kTileKeys = 48;
+  static constexpr i64 kTileKeys = 96;
 
   static i64 longest(const Attention& call) {
-    return clamp(49152 / (call.k.size[3] + call.v.size[3]) / kTileKeys, 2, 16) * kTileKeys;
+    return clamp(200000 / (call.k.size[3] + call.v.size[3]) / kTileKeys, 2, 16) * kTileKeys;
   }
 
   KeySpan(const Backward& pass, const Head& head, Range keys)
@@ -69,8 +70,11 @@ class KeySpan {
     v_ = pack(lines(call_.v), words_, value_words_.data(), word_pitch(call_.v.size[3]));
     pack(lines(pass_.grad.k), Words::single, dk_.data(), k_pitch_);
     pack(lines(pass_.grad.v), Words::single, dv_.data(), v_pitch_);
+    const auto rows_of = [&](i64 block) {
+      return head_.rows().piece(block, kBlockRows).within(seeing);
+    };
     for (i64 block = (seeing.end - 1) / kBlockRows; block >= seeing.begin / kBlockRows; --block)
-      add_block(RowBlock(head_, head_.rows().piece(block, kBlockRows).within(seeing)));
+      add_block(RowBlock(head_, rows_of(block)), rows_of(block - 1));
     unpack(dk_.data(), k_pitch_, lines(pass_.grad.k));
     unpack(dv_.data(), v_pitch_, lines(pass_.grad.v));
   }
@@ -81,7 +85,8 @@ class KeySpan {
   }
   i64 word_pitch(i64 length) const { return round_up(word_count(length, pairs_), kLanes); }
 
-  void add_block(const RowBlock& block) {
+  // The rows of `next` are only prefetched.
+  void add_block(const RowBlock& block, Range next) {
     const i64 d = call_.k.size[3], e = call_.v.size[3];
     const char* table[kBlockRows];
     const Lines q_lines = block.lines(call_.q, table);
@@ -95,18 +100,24 @@ class KeySpan {
     load_statistics(block);
 
     const Range keys = head_.keys_seen(block.range).within(keys_);
-    const Lines none = dq_lines.only({});
-    for (i64 t = 0; t * kTileKeys < keys.size(); ++t) {
+    const i64 tiles = ceil_div(keys.size(), kTileKeys),
+              share = ceil_div(next.size(), max(tiles, 1));
+    for (i64 t = 0; t < tiles; ++t) {
+      const char* next_table[kBlockRows];
+      const auto ahead = [&](const Tensor& x) {
+        return head_.row_lines(x, next.piece(t, share), next_table);
+      };
       const Range some = keys.piece(t, kTileKeys);
       const i64 j = some.begin - keys_.begin;
       ScoreTile tile(block, some);
       if (!tile.load_offsets(offsets_.data())) continue;
-      tile.dot(k_.from(j), q_lanes, word_count(d, pairs_), p_.data(), none);
-      tile.dot(v_.from(j), dout_lanes, word_count(e, pairs_), ds_.data(), none);
+      tile.dot(k_.from(j), q_lanes, word_count(d, pairs_), p_.data(), ahead(call_.q));
+      tile.dot(v_.from(j), dout_lanes, word_count(e, pairs_), ds_.data(), ahead(pass_.grad.out));
       differentiate(block, tile);
       tile.sum_over_rows(p_.data(), dout, e, dv_.data() + j * v_pitch_, v_pitch_);
       tile.sum_over_rows(ds_.data(), q, d, dk_.data() + j * k_pitch_, k_pitch_);
-      tile.sum_over_keys(ds_.data(), finite_k_.from(j), d, dq_.data(), k_pitch_, none);
+      tile.sum_over_keys(ds_.data(), finite_k_.from(j), d, dq_.data(), k_pitch_,
+                         ahead(pass_.grad.q));
     }
     unpack(dq_.data(), k_pitch_, dq_lines);
   }
@@ -143,12 +154,14 @@ class KeySpan {
   const Range keys_;
   const Words words_ = dot_words(pass_.context, call_.q.dtype);
   const bool pairs_ = words_ != Words::single;
-  const i64 k_pitch_ = round_up(call_.k.size[3], kLanes), v_pitch_ = round_up(call_.v.size[3], kLanes);
+  const i64 k_pitch_ = round_up(call_.k.size[3], kLanes),
+            v_pitch_ = round_up(call_.v.size[3], kLanes);
   const Scratch table_{keys_.size(), sizeof(char*)};
   const Scratch key_words_{keys_.size() * k_pitch_}, finite_key_words_{keys_.size() * k_pitch_};
   const Scratch value_words_{keys_.size() * v_pitch_};
   const Scratch dk_{keys_.size() * k_pitch_}, dv_{keys_.size() * v_pitch_};
-  const Scratch q_{kBlockRows * k_pitch_}, q_lanes_{kBlockRows * k_pitch_}, dq_{kBlockRows * k_pitch_};
+  const Scratch q_{kBlockRows * k_pitch_}, q_lanes_{kBlockRows * k_pitch_},
+      dq_{kBlockRows * k_pitch_};
   const Scratch dout_{kBlockRows * v_pitch_}, dout_lanes_{kBlockRows * v_pitch_};
   const Scratch p_{kTileKeys * kBlockRows}, ds_{kTileKeys * kBlockRows};
   const Scratch offsets_{ScoreTile::scratch_size(kTileKeys)};
@@ -166,9 +179,12 @@ inline float prepare_row(const Backward& pass, const Row& row) {
   if (inverse != 0.0f) {
     const char* out = call.out.at(row.batch, row.slot, row.head);
     const char* dout = grad.out.at(row.batch, row.slot, row.head);
-    delta = sum_row(call.out.size[3], [&](i64 at, i64 count) {
-              return read(call.out.dtype, out, at, count) * read(grad.out.dtype, dout, at, count);
-            }) - dlse;
+    delta = sum_row(call.out.size[3],
+                    [&](i64 at, i64 count) {
+                      return read(call.out.dtype, out, at, count) *
+                             read(grad.out.dtype, dout, at, count);
+                    }) -
+            dlse;
     if (grad.sinks) dsink = -weight(splat(sink(call, row)), splat(top))[0] * inverse * delta;
   }
   if (grad.sinks) *grad.sinks.at<float>(row.batch, row.head, row.slot) = dsink;
@@ -179,8 +195,9 @@ inline float prepare_row(const Backward& pass, const Row& row) {
 // one with the next rows and the one with the previous keys, so each diagonal runs in parallel.
 inline i64 parts_of(const Head& head, double work, int threads) {
   if (head.rows().empty() || head.sequence.keys == 0) return 0;
-  if (threads == 1) return 1;
-  const i64 wanted = i64(12 * threads * head_work(head) / work);
+  const double load = threads * head_work(head) / work;  // of one thread's fair share
+  if (threads == 1 || load < 0.26) return 1;
+  const i64 wanted = i64(12 * load);
   return max(1, min(wanted, min(head.rows().size() / kBlockRows, head.sequence.keys / 96)));
 }
 
@@ -216,11 +233,13 @@ inline void attention_backward(const Context& context, const Attention& call, co
     i64 count = 0;
     for (i64 s = 0; s < plan.count; ++s) {
       const Head head{call, plan.sequences[s], 0};
-      const i64 parts = parts_of(head, work, threads), blocks = ceil_div(head.rows().size(), kBlockRows);
+      const i64 parts = parts_of(head, work, threads),
+                blocks = ceil_div(head.rows().size(), kBlockRows);
       for (i64 key_part = max(0, wave - parts + 1); key_part <= min(wave, parts - 1); ++key_part) {
         const i64 row_part = parts - 1 - (wave - key_part), all = head.sequence.keys;
         const Range rows = Range{blocks * row_part / parts * kBlockRows,
-                                 blocks * (row_part + 1) / parts * kBlockRows}.within(head.rows());
+                                 blocks * (row_part + 1) / parts * kBlockRows}
+                               .within(head.rows());
         const Range keys =
             head.keys_seen(rows).within({all * key_part / parts, all * (key_part + 1) / parts});
         for (i64 h = 0; h < kv_heads && !keys.empty(); ++h) cells[count++] = {s, h, rows, keys};

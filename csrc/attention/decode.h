@@ -54,10 +54,11 @@ class Decode {
   // memory in address order; for one, a tile further on, since one tile takes too little time.
   Lines upcoming(const Lines& lines, const Tensor& tensor, i64 tile, i64 h) const {
     const i64 bytes = lines.length * width(lines.dtype);
-    const i64 begin = tile + kKeyTile * (heads_ > 1 ? 1 : ceil_div(512, bytes));
+    const i64 begin = tile + kKeyTile * (heads_ > 1 ? 1 : ceil_div(2048, bytes));
     if (begin >= lines.count) return lines.only({0, 0});
     const Range next = Range{begin, begin + kKeyTile}.within({0, lines.count});
-    if (tensor.stride[2] != bytes || kKeyTile % heads_ != 0 || bytes != tensor.size[3] * width(lines.dtype))
+    if (tensor.stride[2] != bytes || kKeyTile % heads_ != 0 ||
+        bytes != tensor.size[3] * width(lines.dtype))
       return shifted(lines.only(next), h * tensor.stride[2]);
     const Range share = next.piece(h, kKeyTile / heads_);
     Lines tokens = lines.only(share.empty() ? Range{0, 0} : share);
@@ -82,9 +83,11 @@ class Decode {
         const Lines next = upcoming(keys, call_.k, tile, h);
         for (i64 j = tile, part = 0; j < min(tile + kKeyTile, some.end); j += kLanes, ++part) {
           const Lines lines = keys.only({j, min(j + kLanes, some.end)});
-          const Range share = Range{0, next.count}.piece(part, ceil_div(next.count * kLanes, kKeyTile));
+          const Range share =
+              Range{0, next.count}.piece(part, ceil_div(next.count * kLanes, kKeyTile));
           dot_lines(queries, count_, shifted(lines, h * call_.k.stride[2]), keys.length,
-                    scores(h * count_) + j, score_pitch_, next.only(share.empty() ? Range{} : share));
+                    scores(h * count_) + j, score_pitch_,
+                    next.only(share.empty() ? Range{} : share));
         }
       }
   }
@@ -102,7 +105,8 @@ class Decode {
     Vec largest = splat(-kInfinity);
     for (i64 j = 0; j < count; j += kLanes, distance += kLanes) {
       Vec score =
-          scorer(load(values + j), distance, slope, scorer.offsets ? offsets.data() + j : nullptr).value;
+          scorer(load(values + j), distance, slope, scorer.offsets ? offsets.data() + j : nullptr)
+              .value;
       if (j + kLanes > count) score = lane_numbers() < int(count - j) ? score : splat(-kInfinity);
       largest = larger(score, largest);
       store(values + j, score);

@@ -32,6 +32,13 @@ inline i64 heads_per_decode(const Attention& call, const Plan& plan, int threads
   return heads;
 }
 
+// The rows of a prefill task: many, to pack k and v seldom, yet few enough to share out the work.
+inline i64 band_rows(const Head& head, double work, int threads) {
+  const i64 blocks = ceil_div(head.rows().size(), kBlockRows);
+  const i64 for_threads = threads > 1 ? i64(8 * threads * head_work(head) / work + 0.5) : 1;
+  return ceil_div(blocks, max(ceil_div(blocks, 16), for_threads)) * kBlockRows;
+}
+
 inline void attention(const Context& context, const Attention& call, const Plan& plan) {
   const KernelScope scope;
   const i64 kv_heads = call.k.size[2], group = call.q.size[2] / kv_heads;
@@ -49,15 +56,22 @@ inline void attention(const Context& context, const Attention& call, const Plan&
   i64 tasks = 0, tokens = 0;
   bool only_decoding = true;
   for (i64 s = 0; s < plan.count; ++s) {
-    const i64 rows = plan.sequences[s].queries * group;
-    ends[s] = tasks += ceil_div(rows, kBlockRows) * (rows > kFewRows ? kv_heads : kv_heads / together);
+    const Head head{call, plan.sequences[s], 0};
+    const i64 rows = head.rows().size();
+    if (rows > kFewRows)
+      tasks += kv_heads * ceil_div(rows, band_rows(head, work, threads));
+    else if (rows > 0)
+      tasks += kv_heads / together;
+    ends[s] = tasks;
     tokens += plan.sequences[s].keys;
     only_decoding &= rows <= kFewRows;
   }
-  // All threads' kept scores together take about as many words as k and v have elements.
-  const i64 kept_scores =
-      max(1 << 20, tokens * kv_heads * (call.k.size[3] + call.v.size[3]) / threads);
-  const bool share_each = only_decoding && tasks < threads && work > 8 * kSerialWork * double(tasks);
+  // Past a fixed allowance, all threads' scratch memory is 1.5 times the size of q, k, v and out.
+  const i64 elements = (tokens * kv_heads + call.q.size[0] * call.q.size[1] * call.q.size[2]) *
+                       (call.k.size[3] + call.v.size[3]);
+  const i64 budget = max(1 << 20, elements * width(call.q.dtype) * 3 / 8 / threads);
+  const bool share_each =
+      only_decoding && tasks < threads && work > 8 * kSerialWork * double(tasks);
 
   parallel_for(share_each ? 1 : threads, tasks, [&](i64 task) {
     i64 s = 0;
@@ -69,13 +83,13 @@ inline void attention(const Context& context, const Attention& call, const Plan&
     const Range rows{0, sequence.queries * group};
     task -= s > 0 ? ends[s - 1] : 0;
     if (rows.size() <= kFewRows)
-      return Decode(Head{call, sequence, task * together}, together, rows).run(share_each ? threads : 1);
-    // Later blocks first: under a causal mask they take longest.
-    const i64 blocks = ceil_div(rows.size(), kBlockRows);
-    const Head head{call, sequence, task / blocks};
-    const Range block = rows.piece(blocks - 1 - task % blocks, kBlockRows);
-    if (block.size() <= kFewRows) return Decode(head, 1, block).run(1);
-    Prefill(context, head, block, kept_scores).run();
+      return Decode(Head{call, sequence, task * together}, together, rows)
+          .run(share_each ? threads : 1);
+    // Later bands first: under a causal mask they take longest.
+    const i64 length = band_rows(Head{call, sequence, 0}, work, threads);
+    const i64 bands = ceil_div(rows.size(), length);
+    prefill(context, Head{call, sequence, task % kv_heads},
+            rows.piece(bands - 1 - task / kv_heads, length), budget);
   });
 }
 

@@ -25,8 +25,9 @@ struct Head {
   Range rows() const { return {0, sequence.queries * group}; }
 
   Row row(i64 index) const {
-    const i64 query = index / group;
-    const i64 slot = sequence.query_slots ? sequence.query_slots[query] : sequence.first_query + query;
+    const i64 query = group == 1 ? index : index / group;
+    const i64 slot =
+        sequence.query_slots ? sequence.query_slots[query] : sequence.first_query + query;
     return {sequence.batch, slot, kv_head * group + index - query * group, query + shift};
   }
 
@@ -69,6 +70,15 @@ struct Head {
     return listed(tensor.dtype, table, count, length);
   }
 
+  // The same for `rows` of a tensor shaped like q.
+  Lines row_lines(const Tensor& tensor, Range rows, const char** table) const {
+    for (i64 r = 0; r < rows.size(); ++r) {
+      const Row at = row(rows.begin + r);
+      table[r] = tensor.at(at.batch, at.slot, at.head);
+    }
+    return listed(tensor.dtype, table, rows.size(), tensor.size[3]);
+  }
+
   float slope(const Row& row) const {
     return call.slopes ? *call.slopes.at<float>(sequence.number, row.head) : 0.0f;
   }
@@ -106,10 +116,8 @@ struct RowBlock {
     return {seeing.begin - range.begin, seeing.end - range.begin};
   }
 
-  // The block's rows of a tensor shaped like q.
   Lines lines(const Tensor& tensor, const char** table) const {
-    for (i64 r = 0; r < count; ++r) table[r] = tensor.at(rows[r].batch, rows[r].slot, rows[r].head);
-    return listed(tensor.dtype, table, count, tensor.size[3]);
+    return head.row_lines(tensor, range, table);
   }
 };
 

@@ -37,9 +37,10 @@ class ScoreTile {
 
   // dots[key][row] = by_key[key] . by_lane[:, row], where the key may be within the row's reach.
   void dot(Packed by_key, Packed by_lane, i64 depth, float* dots, const Lines& next) const {
-    for (i64 j = 0; j < keys_.size(); j += kTileRows) {
-      const Range strip{j, min(j + kTileRows, keys_.size())};
-      next.prefetch_lines(strip);
+    const i64 step = all_in_reach_ && next.count == 0 ? keys_.size() : kTileRows;
+    for (i64 j = 0; j < keys_.size(); j += step) {
+      const Range strip{j, min(j + step, keys_.size())};
+      next.prefetch_share(strip, keys_.size());
       const Range rows = rows_seeing(strip);
       if (rows.empty()) continue;
       const i64 first = rows.begin / kLanes * kLanes;
@@ -68,10 +69,10 @@ class ScoreTile {
   // Continues sums[row] += tile[key][row] * by_key[key] over the keys.
   void sum_over_keys(const float* tile, Packed by_key, i64 length, float* sums, i64 pitch,
                      const Lines& next) const {
-    const i64 lines_per_strip = ceil_div(next.count, ceil_div(block_.count, kTileRows));
-    for (i64 r = 0, strip = 0; r < block_.count; r += kTileRows, ++strip) {
-      next.prefetch_lines(Range{0, next.count}.piece(strip, lines_per_strip));
-      const Range rows{r, min(r + kTileRows, block_.count)};
+    const i64 step = all_in_reach_ && next.count == 0 ? block_.count : kTileRows;
+    for (i64 r = 0; r < block_.count; r += step) {
+      const Range rows{r, min(r + step, block_.count)};
+      next.prefetch_share(rows, block_.count);
       const Range keys = all_in_reach_ ? keys_ : block_.keys_seen(rows).within(keys_);
       if (keys.empty()) continue;
       const i64 j = keys.begin - keys_.begin;

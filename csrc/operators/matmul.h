@@ -33,12 +33,14 @@ struct Factor {
 
   // [vector][term]
   Packed pack_by_vector(Range some, Range terms, bool pairs, float* to, i64 pitch) const {
-    return (depth_contiguous() ? pack : pack_transposed)(lines(some, terms), words(pairs), to, pitch);
+    return (depth_contiguous() ? pack : pack_transposed)(lines(some, terms), words(pairs), to,
+                                                         pitch);
   }
 
   // [term][vector]
   Packed pack_by_term(Range some, Range terms, bool pairs, float* to, i64 pitch) const {
-    return (depth_contiguous() ? pack_transposed : pack)(lines(some, terms), words(pairs), to, pitch);
+    return (depth_contiguous() ? pack_transposed : pack)(lines(some, terms), words(pairs), to,
+                                                         pitch);
   }
 };
 
@@ -61,7 +63,8 @@ struct Product {
   void finish(Range rows, Range columns, const float* sums, i64 pitch) const {
     for (i64 r = 0; r < rows.size(); ++r)
       for (i64 at = 0; at < columns.size(); at += kLanes)
-        finish(rows.begin + r, columns.begin + at, load(sums + r * pitch + at), columns.size() - at);
+        finish(rows.begin + r, columns.begin + at, load(sums + r * pitch + at),
+               columns.size() - at);
   }
 
   // The same for sums stored [column][row], padded to whole vectors both ways.
@@ -69,7 +72,8 @@ struct Product {
     for (i64 r = 0; r < rows.size(); r += kLanes)
       for (i64 at = 0; at < columns.size(); at += kLanes) {
         Vec block[kLanes];
-        ATTNPIN_UNROLL for (int i = 0; i < kLanes; ++i) block[i] = load(sums + (at + i) * pitch + r);
+        ATTNPIN_UNROLL for (int i = 0; i < kLanes; ++i) block[i] =
+            load(sums + (at + i) * pitch + r);
         transpose(block);
         for (i64 i = 0; i < min(kLanes, rows.size() - r); ++i)
           finish(rows.begin + r + i, columns.begin + at, block[i], columns.size() - at);
@@ -104,7 +108,8 @@ inline void multiply_few_rows(const Product& product, Range columns) {
   const i64 pitch = round_up(columns.size(), 32) + 16, size = a.count * pitch;
   const Scratch totals(size), sums(size);
   for (i64 at = 0; at < a.depth; at += kStrip) {
-    const Range strip = terms.piece(at / kStrip, kStrip), next = terms.piece(at / kStrip + 1, kStrip);
+    const Range strip = terms.piece(at / kStrip, kStrip),
+                next = terms.piece(at / kStrip + 1, kStrip);
     float* chains = at < kChunk ? totals.data() : sums.data();
     if (at % kChunk == 0) std::memset(chains, 0, size * sizeof(float));
     weigh_lines(x.from(0, at), a.count, all.only(strip), chains, pitch,
@@ -125,7 +130,8 @@ class BlockProduct {
   BlockProduct(const Factor& broadcast, Range rows, const Factor& laned, Range lanes, bool pairs)
       : broadcast_(broadcast), laned_(laned), rows_(rows), lanes_(lanes), pairs_(pairs) {
     const Range terms{0, laned.depth};
-    for (i64 slab = 0; slab * slab_depth_ < terms.end; ++slab) add_slab(terms.piece(slab, slab_depth_));
+    for (i64 slab = 0; slab * slab_depth_ < terms.end; ++slab)
+      add_slab(terms.piece(slab, slab_depth_));
   }
 
   const float* sums() const { return sums_.data(); }
@@ -135,33 +141,42 @@ class BlockProduct {
   void add_slab(Range terms) {
     Packed panels[kMostLanes / kTileWidth];
     for (i64 p = 0; p < panels_; ++p)
-      panels[p] = laned_.pack_by_term(lanes_.piece(p, kTileWidth), terms, pairs_,
-                                      panel_words_.data() + p * slab_words_ * panel_pitch_, panel_pitch_);
+      panels[p] =
+          laned_.pack_by_term(lanes_.piece(p, kTileWidth), terms, pairs_,
+                              panel_words_.data() + p * slab_words_ * panel_pitch_, panel_pitch_);
     // Float32 rows are read where they lie. Transposing needs a multiple of the lane count.
     const bool by_rows = broadcast_.depth_contiguous();
     const bool in_place = by_rows && broadcast_.dtype == DType::f32;
     const i64 strip_rows = by_rows ? kTileRows : kStrip;
     for (i64 s = 0; s * strip_rows < rows_.size(); ++s) {
-      const Range rows = rows_.piece(s, strip_rows), next = rows_.piece(s + 1, strip_rows);
+      const Range rows = rows_.piece(s, strip_rows),
+                  next = rows_.piece(s + (by_rows ? 2 : 1), strip_rows);
       const Lines lines = broadcast_.lines(rows, terms);
       const Packed strip =
           in_place ? Packed{reinterpret_cast<const float*>(lines.base), lines.stride / 4}
-                   : broadcast_.pack_by_vector(rows, terms, pairs_, strip_words_.data(), slab_words_ + 16);
-      add_strip(strip, rows, panels, terms, next.empty() ? lines.only({}) : broadcast_.lines(next, terms));
+                   : broadcast_.pack_by_vector(rows, terms, pairs_, strip_words_.data(),
+                                               slab_words_ + 16);
+      add_strip(strip, rows, panels, terms,
+                next.empty() ? lines.only({}) : broadcast_.lines(next, terms));
     }
   }
 
   void add_strip(Packed strip, Range rows, const Packed* panels, Range terms, const Lines& next) {
-    const i64 chunks = ceil_div(terms.size(), kChunk), share = ceil_div(next.count, chunks * panels_);
+    const i64 chunks = ceil_div(terms.size(), kChunk),
+              share = ceil_div(next.count, chunks * panels_);
+    const bool one_run = next.stride == next.length * width(next.dtype) && rows.size() <= kTileRows;
+    const i64 steps = word_count(terms.size(), pairs_) * panels_;
+    Fetch fetch = one_run ? Fetch{next.base, ceil_div(next.count * next.stride, steps)} : Fetch{};
     float* sums = sums_.data() + (rows.begin - rows_.begin) * pitch_;
     for (i64 c = 0; c < chunks; ++c) {
       const Range chunk = terms.piece(c, kChunk);
       const i64 word = word_count(c * kChunk, pairs_), depth = word_count(chunk.size(), pairs_);
       for (i64 p = 0; p < panels_; ++p) {
-        next.prefetch_lines(Range{0, next.count}.piece(c * panels_ + p, share));
+        if (!one_run) next.prefetch_lines(Range{0, next.count}.piece(c * panels_ + p, share));
         multiply(sums + p * kTileWidth, pitch_, strip.from(0, word), panels[p].from(word),
                  {rows.size(), lanes_.piece(p, kTileWidth).size(), depth},
-                 chunk.begin == 0 ? Into::overwrite : Into::add_sum);
+                 chunk.begin == 0 ? Into::overwrite : Into::add_sum, fetch);
+        if (one_run) fetch.from += fetch.step * depth;
       }
     }
   }
@@ -169,7 +184,8 @@ class BlockProduct {
   // As many whole chunks as keep the panels within 384 KiB.
   i64 deepest_slab() const {
     const i64 chunk_bytes = 4 * word_count(kChunk, pairs_) * panels_ * panel_pitch_;
-    const i64 chunks = ceil_div(laned_.depth, kChunk), most = clamp((384 << 10) / chunk_bytes, 1, 8);
+    const i64 chunks = ceil_div(laned_.depth, kChunk),
+              most = clamp((384 << 10) / chunk_bytes, 1, 32);
     return ceil_div(chunks, ceil_div(chunks, most)) * kChunk;
   }
 

@@ -20,7 +20,8 @@ void each_row(const Context& context, const Tensor& x, const Body& body) {
 
 inline void row_sum(const Context& context, const Tensor& x, const Tensor& out) {
   each_row(context, x, [&](i64 r, const auto* row) {
-    *out.at<float>(r) = sum_row(x.size[1], [&](i64 at, i64 count) { return read(row + at, count); });
+    *out.at<float>(r) =
+        sum_row(x.size[1], [&](i64 at, i64 count) { return read(row + at, count); });
   });
 }
 
@@ -39,7 +40,8 @@ inline void norm(const Context& context, const Norm& arguments) {
     for (i64 at = 0; at < length; at += kLanes) {
       const i64 count = length - at;
       Vec y = (element(at, count) - mean) * inverse;
-      if (call.weight) y *= read(call.weight.dtype, call.weight.data, at, count) + call.weight_offset;
+      if (call.weight)
+        y *= read(call.weight.dtype, call.weight.data, at, count) + call.weight_offset;
       if (call.bias) y += read(call.bias.dtype, call.bias.data, at, count);
       write(call.out.dtype, out, at, y, count);
     }

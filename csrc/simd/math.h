@@ -14,14 +14,14 @@ ATTNPIN_INLINE Vec polynomial(Vec x, float leading, Rest... rest) {
   return sum;
 }
 
-constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+constexpr float kLn2 = 0.693147182f;
 
 // e^x for x <= 88, exactly 1 at 0, and exactly 0 below `floor`.
 ATTNPIN_INLINE Vec exp(Vec x, float floor = -87.0f) {
   // The sum's low bits hold the nearest integer to x / ln 2, plus the exponent bias.
   constexpr float kRounder = 0x1.8p23f + 127.0f;
   const Vec rounded = fma(x, splat(1.44269504f), splat(kRounder)), n = rounded - kRounder;
-  const Vec r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));
+  const Vec r = fma(n, splat(-kLn2), x);
   const Vec near_one = polynomial(r, 0.0013814558f, 0.00836873613f, 0.041668389f, 0.166665211f,
                                   0.49999994f, 1.0f, 1.0f);
   return x < floor ? Vec{} : near_one * Vec(Bits(rounded) << 23);
@@ -41,7 +41,7 @@ ATTNPIN_INLINE Vec log(Vec x) {
   const Ints exponent = Ints(Bits(x) - kRootHalf) >> 23;
   const Vec mantissa = Vec(Bits(x) - (Bits(exponent) << 23));
   const Vec n = __builtin_convertvector(exponent, Vec);
-  return x == x ? fma(n, splat(kLn2High), fma(n, splat(kLn2Low), log1p(mantissa - 1.0f))) : x;
+  return x == x ? fma(n, splat(kLn2), log1p(mantissa - 1.0f)) : x;
 }
 
 ATTNPIN_INLINE Vec tanh(Vec x) {
@@ -68,9 +68,10 @@ struct Gaussian {
 
 ATTNPIN_INLINE Gaussian gaussian(Vec x) {
   const Vec bell = exp(x * x * -0.5f), t = 1.0f / fma(abs(x), splat(0.25f), splat(1.0f));
-  const Vec tail = bell * t *
-                   polynomial(t, 0.0262956712f, -0.155637473f, 0.302078277f, -0.212750539f,
-                              0.206698358f, 0.0307582691f, 0.104321986f, 0.0984327719f, 0.099802658f);
+  const Vec tail =
+      bell * t *
+      polynomial(t, 0.0262956712f, -0.155637473f, 0.302078277f, -0.212750539f, 0.206698358f,
+                 0.0307582691f, 0.104321986f, 0.0984327719f, 0.099802658f);
   return {x < 0.0f ? tail : 1.0f - tail, bell * 0.39894228f};
 }
 

@@ -40,6 +40,13 @@ inline bool free_of_subnormals(int a_exponent, int b_exponent) {
 // What to do with the values already in the result.
 enum class Into { overwrite, continue_chain, add_sum };
 
+// Memory to prefetch, `step` bytes further for each term. Only from inside the loop can the
+// reading of a matrix that isn't in cache overlap all of the arithmetic.
+struct Fetch {
+  const char* from = nullptr;
+  i64 step = 0;
+};
+
 struct Tile {
   float* c;
   i64 c_pitch;
@@ -48,6 +55,7 @@ struct Tile {
   const float* b;
   i64 b_step, depth;
   Into into;
+  Fetch fetch;
 };
 
 template <class Step, int Rows, int Vectors>
@@ -57,8 +65,11 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile) {
   float* const c = tile.c;
   Vec sums[Rows][Vectors];
   const auto each = [&](const auto& body) __attribute__((always_inline)) {
+    float* row = c;
     ATTNPIN_UNROLL for (int r = 0; r < Rows; ++r) {
-      ATTNPIN_UNROLL for (int v = 0; v < Vectors; ++v) body(sums[r][v], c + r * c_pitch + v * kLanes);
+      asm volatile("" : "+r"(row));  // or GCC works out every cell's address first, and spills them
+      ATTNPIN_UNROLL for (int v = 0; v < Vectors; ++v) body(sums[r][v], row + v * kLanes);
+      row += c_pitch;
     }
   };
   if (tile.into == Into::continue_chain)
@@ -67,7 +78,9 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile) {
     each([](Vec& sum, float*) { sum = Vec{}; });
   const i64 depth = tile.depth;
   if (depth < 1) __builtin_unreachable();
-  for (i64 t = 0; t < depth; ++t) {
+  const char* const fetch = tile.fetch.from ? tile.fetch.from : reinterpret_cast<const char*>(c);
+  for (i64 t = 0, fetched = 0, step = tile.fetch.step; t < depth; ++t, fetched += step) {
+    prefetch(fetch, fetched);
     Vec lanes[Vectors];
     ATTNPIN_UNROLL for (int v = 0; v < Vectors; ++v) lanes[v] = load(b + v * kLanes);
     ATTNPIN_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -105,8 +118,9 @@ struct Shape {
 };
 
 // c = a @ b
-inline void multiply(float* c, i64 c_pitch, Packed a, Packed b, Shape shape, Into into) {
-  const Tile tile{c, c_pitch, a.words, a.pitch, 1, b.words, b.pitch, shape.depth, into};
+inline void multiply(float* c, i64 c_pitch, Packed a, Packed b, Shape shape, Into into,
+                     Fetch fetch = {}) {
+  const Tile tile{c, c_pitch, a.words, a.pitch, 1, b.words, b.pitch, shape.depth, into, fetch};
 #if defined(ATTNPIN_AVX512)
   if (a.pairs() && free_of_subnormals(a.least_exponent, b.least_exponent))
     return multiply_tiles<PairStep>(tile, shape.rows, shape.columns);
@@ -117,7 +131,7 @@ inline void multiply(float* c, i64 c_pitch, Packed a, Packed b, Shape shape, Int
 
 // c = a.T @ b, for float32 words.
 inline void multiply_transposed(float* c, i64 c_pitch, Packed a, Packed b, Shape shape, Into into) {
-  const Tile tile{c, c_pitch, a.words, 1, a.pitch, b.words, b.pitch, shape.depth, into};
+  const Tile tile{c, c_pitch, a.words, 1, a.pitch, b.words, b.pitch, shape.depth, into, {}};
   multiply_tiles<SingleStep>(tile, shape.rows, shape.columns);
 }
 

@@ -23,10 +23,17 @@ struct Lines {
     return {dtype, lines.size(), length, base + lines.begin * stride, stride};
   }
 
-  void prefetch_lines(Range lines) const {
+  ATTNPIN_INLINE void prefetch_lines(Range lines) const {
     const i64 bytes = length * width(dtype);
-    for (i64 i = lines.begin; i < min(lines.end, count); ++i)
-      for (i64 at = 0; at < bytes; at += 64) prefetch((*this)[i], at);
+    for (i64 i = lines.begin; i < min(lines.end, count); ++i) {
+      const char* line = (*this)[i];
+      for (i64 at = 0; at < bytes; at += 64) prefetch(line, at);
+    }
+  }
+
+  // Spreads the prefetching over a loop, of which `done` is one part in `total`.
+  ATTNPIN_INLINE void prefetch_share(Range done, i64 total) const {
+    if (count > 0) prefetch_lines({count * done.begin / total, count * done.end / total});
   }
 };
 
@@ -58,6 +65,7 @@ inline i64 word_count(i64 depth, bool pairs) { return pairs ? ceil_div(depth, 2)
 // A source is `count` lines of `length` words. `get` fills with zeros past a line's end.
 template <class T>
 struct Singles {
+  static constexpr i64 kLinesPerRow = 1;
   Lines lines;
   i64 count = lines.count, length = lines.length;
 
@@ -72,6 +80,7 @@ struct Singles {
 // The earlier element of a pair takes the high half, which the instruction adds first.
 template <bool Along>
 struct Pairs {
+  static constexpr i64 kLinesPerRow = Along ? 1 : 2;
   Lines lines;
   i64 count = word_count(lines.count, !Along), length = word_count(lines.length, Along);
   Shorts least = Shorts{} + 0x7f7f;
@@ -108,11 +117,16 @@ ATTNPIN_INLINE int with_source(const Lines& lines, Words words, const Body& body
   return with_type(lines.dtype, [&](auto type) { return body(Singles<decltype(type)>{lines}); });
 }
 
+// Lines far apart defeat the processor's own prefetching.
+constexpr i64 kLinesAhead = 8;
+
 // Line i becomes row i. Rows are padded with zeros to whole vectors.
 inline Packed pack(const Lines& lines, Words words, float* to, i64 pitch) {
   return {to, pitch, with_source(lines, words, [to, pitch](auto source) {
             for (i64 i = 0; i < source.count; ++i) {
               float* row = to + i * pitch;
+              const i64 ahead = (i + kLinesAhead) * source.kLinesPerRow;
+              source.lines.prefetch_lines({ahead, ahead + source.kLinesPerRow});
               i64 at = 0;
               for (; source.whole(at); at += kLanes)
                 store(row + at, source.template get<true>(i, at));

@@ -37,7 +37,8 @@ void dot_lines_as(Packed x, const Lines& lines, i64 chunk, float* out, i64 out_p
                   const Lines& next) {
   // bfloat16 is transposed two elements at a time, and taken apart afterwards.
   constexpr bool kPaired = std::is_same_v<T, BFloat16>;
-  constexpr int kStep = kPaired ? 2 * kLanes : kLanes, kCacheLines = kLanes * kStep * sizeof(T) / 64;
+  constexpr int kStep = kPaired ? 2 * kLanes : kLanes,
+                kCacheLines = kLanes * kStep * sizeof(T) / 64;
   const T* line[kLanes];
   for (int i = 0; i < kLanes; ++i)
     line[i] = reinterpret_cast<const T*>(lines[min(i, lines.count - 1)]);
@@ -106,7 +107,8 @@ ATTNPIN_INLINE void weigh_columns(Packed weights, const Lines& lines, i64 at, fl
                                   i64 pitch, Upcoming& upcoming) {
   Vec sums[Rows][Vectors];
   ATTNPIN_UNROLL for (int r = 0; r < Rows; ++r) {
-    ATTNPIN_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = load(sums_at + r * pitch + v * kLanes);
+    ATTNPIN_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] =
+        load(sums_at + r * pitch + v * kLanes);
   }
   for (i64 j = 0; j < lines.count; ++j) {
     const T* line = reinterpret_cast<const T*>(lines[j]) + at;
@@ -117,11 +119,13 @@ ATTNPIN_INLINE void weigh_columns(Packed weights, const Lines& lines, i64 at, fl
     }
     ATTNPIN_UNROLL for (int r = 0; r < Rows; ++r) {
       const Vec weight = splat(weights.words[r * weights.pitch + j]);
-      ATTNPIN_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(weight, lanes[v], sums[r][v]);
+      ATTNPIN_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] =
+          fma(weight, lanes[v], sums[r][v]);
     }
   }
   ATTNPIN_UNROLL for (int r = 0; r < Rows; ++r) {
-    ATTNPIN_UNROLL for (int v = 0; v < Vectors; ++v) store(sums_at + r * pitch + v * kLanes, sums[r][v]);
+    ATTNPIN_UNROLL for (int v = 0; v < Vectors; ++v)
+        store(sums_at + r * pitch + v * kLanes, sums[r][v]);
   }
 }
 

@@ -41,5 +41,4 @@ class Native(Backend):
         return Installation(version=f"numerics {NUMERICS_VERSION}")
 
     def run(self, call: Call, request: Request) -> tuple[Tensor, Tensor | None]:
-        out, lse = attention(call, request.training)
-        return out, lse if call.return_lse else None
+        return attention(call, request.training)

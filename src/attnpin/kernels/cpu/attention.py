@@ -35,31 +35,31 @@ def _for_core(tensors: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
 
 
 def _allocate(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`out`, `lse`, and what only the backward pass reads: `out` unrounded, and row statistics."""
-    training, rows, shape = rest[-1], _row_shape(q), (*q.shape[:-1], v.shape[-1])
+    """`out`, `lse`, and what only the backward pass reads: `out` unrounded, and row statistics.
+
+    An operator can't return None, so what isn't wanted is an empty vector.
+    """
+    with_lse, training = rest[-2:]
+    rows, shape = _row_shape(q), (*q.shape[:-1], v.shape[-1])
     rounds = training and q.dtype != torch.float32
     return (
         q.new_empty(shape),
-        q.new_empty(rows, dtype=torch.float32),
+        q.new_empty(rows if with_lse else 0, dtype=torch.float32),
         q.new_empty(shape if rounds else 0, dtype=torch.float32),
         q.new_empty((*rows, 2) if training else 0, dtype=torch.float32),
     )
 
 
 def _forward(*inputs: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    tensors, settings, training = (
-        _for_core(inputs[:_TENSOR_COUNT]),
-        inputs[_TENSOR_COUNT:-1],
-        inputs[-1],
-    )
+    tensors, (with_lse, training) = _for_core(inputs[:_TENSOR_COUNT]), inputs[-2:]
     out, lse, unrounded, statistics = _allocate(*inputs)
     rounds = unrounded.ndim > 1
     kernels().attention(
         get_num_threads(),
         tuple(map(view, tensors)),
-        settings,
+        inputs[_TENSOR_COUNT:-2],
         view(unrounded if rounds else out),
-        view(lse),
+        view(lse) if with_lse else None,
         view(statistics) if training else None,
     )
     if rounds:
@@ -80,7 +80,7 @@ def _gradients(
 ) -> tuple[Tensor, ...]:
     q, k, v, sinks = inputs[:4]
     if statistics.ndim == 1:  # a graph traced without gradients is being differentiated
-        out, _, unrounded, statistics = _forward(*inputs, True)
+        out, _, unrounded, statistics = _forward(*inputs, False, True)
         out = out if q.dtype == torch.float32 else unrounded
     tensors, dout = _for_core(inputs[:_TENSOR_COUNT]), with_contiguous_rows(dout)
     sums = [x.new_zeros(x.shape, dtype=torch.float32) for x in (q, k, v)]
@@ -104,7 +104,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.save_for_backward(
         unrounded if unrounded.ndim > 1 else out, statistics, *inputs[:_TENSOR_COUNT]
     )
-    ctx.settings = inputs[_TENSOR_COUNT:-1]
+    ctx.settings, ctx.with_lse = inputs[_TENSOR_COUNT:-2], inputs[-2]
     ctx.mark_non_differentiable(unrounded, statistics)
     ctx.set_materialize_grads(False)
 
@@ -113,14 +113,15 @@ def _backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: Any) -> tu
     out, statistics, *tensors = ctx.saved_tensors
     if dout is None:
         dout = torch.zeros_like(out, dtype=tensors[0].dtype)
+    dlse = dlse if ctx.with_lse else None
     dq, dk, dv, dsinks = _attention_backward(out, statistics, dout, dlse, *tensors, *ctx.settings)
-    rest = (None,) * (_TENSOR_COUNT - 4 + len(ctx.settings) + 1)
+    rest = (None,) * (_TENSOR_COUNT - 4 + len(ctx.settings) + 2)
     return dq, dk, dv, None if tensors[3] is None else dsinks, *rest
 
 
 _FOUR_TENSORS = "(Tensor, Tensor, Tensor, Tensor)"
 _attention = operator(
-    f"cpu_attention({_TENSORS}, {_SETTINGS}, bool training) -> {_FOUR_TENSORS}",
+    f"cpu_attention({_TENSORS}, {_SETTINGS}, bool with_lse, bool training) -> {_FOUR_TENSORS}",
     _forward,
     _allocate,
     _save,
@@ -134,7 +135,7 @@ _attention_backward = operator(
 )
 
 
-def attention(call: Call, training: bool) -> tuple[Tensor, Tensor]:
+def attention(call: Call, training: bool) -> tuple[Tensor, Tensor | None]:
     """`out` and `lse`. `training` only makes the backward pass cheaper; it changes no bits."""
     q, sinks, slopes, mask, bias = call.q, call.sinks, call.alibi_slopes, call.mask, call.bias
     if slopes is not None:
@@ -164,6 +165,7 @@ def attention(call: Call, training: bool) -> tuple[Tensor, Tensor]:
         *call.reach,
         call.scale,
         call.softcap,
+        call.return_lse,
         training,
     )
-    return out, lse
+    return out, lse if call.return_lse else None
