@@ -1,0 +1,1 @@
+"""Benchmarks that run attnpin and its peers side by side."""

@@ -1,0 +1,80 @@
+"""`attnpin bench`."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Console
+
+from attnpin.bench import plot, table
+from attnpin.bench.attention import GROUPS, QUICK, Sizes
+from attnpin.bench.machine import measure_machine
+from attnpin.bench.models import model_work
+from attnpin.bench.results import measure
+from attnpin.bench.work import Work
+from attnpin.cli.output import Json, print_json
+from attnpin.parity.loading import load_model
+
+_MODEL = "model"
+_NAMES = (*GROUPS, _MODEL)
+
+
+def bench(
+    model: Annotated[
+        str | None,
+        typer.Option(help="Also time this model, a hub name or a folder, pinned beside stock."),
+    ] = None,
+    only: Annotated[
+        str | None, typer.Option(help=f"Groups to run, with commas between: {', '.join(_NAMES)}.")
+    ] = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Small sizes, and no flex, which compiles slowly.")
+    ] = False,
+    threads: Annotated[int | None, typer.Option(min=1, help="By default, torch's count.")] = None,
+    plot_path: Annotated[
+        Path | None, typer.Option("--plot", help="Draw the speed-ups in this PNG, SVG or PDF file.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Time attnpin's CPU kernels beside PyTorch's own, interleaved in one run."""
+    names = _chosen(only, model)
+    figure = None if plot_path is None else plot.new_figure(plot_path)
+    if threads is not None:
+        torch.set_num_threads(threads)
+    sizes = QUICK if quick else Sizes()
+    work: list[Iterator[Work]] = [GROUPS[name](sizes) for name in names if name != _MODEL]
+    if model is not None and _MODEL in names:
+        work.append(model_work(load_model(model, torch.float32, "cpu"), sizes.dtypes))
+
+    machine, results = measure_machine(), []
+    for group in work:
+        for each in group:
+            typer.echo(f"{each.group}: {each.case}", err=True)
+            results.append(measure(each, machine, budget_s=0.1 if quick else 2.0))
+
+    if as_json:
+        print_json({"machine": asdict(machine), "results": [asdict(each) for each in results]})
+    else:
+        console = Console(highlight=False)
+        if not console.is_terminal:
+            console.width = 120
+        console.print(table.headline(machine), "", *table.tables(results), sep="\n")
+    if plot_path is not None:
+        plot.draw(figure, results, machine, plot_path)
+
+
+def _chosen(only: str | None, model: str | None) -> list[str]:
+    if only is None:
+        return list(_NAMES)
+    names = list(dict.fromkeys(name.strip().lower() for name in only.split(",")))
+    for name in names:
+        if name not in _NAMES:
+            raise ValueError(f"--only has {name!r}. Choose among {', '.join(_NAMES)}.")
+    if model is None and _MODEL in names:
+        raise ValueError("--only has 'model', but no model is given. Add --model NAME.")
+    if model is not None and _MODEL not in names:
+        names.append(_MODEL)
+    return names
