@@ -9,7 +9,9 @@ from hypothesis import given
 from support.cases import FEATURES, LAYOUTS, Case, cases, seeded
 from support.conformance import PITFALLS, Subject, check_case
 from support.oracle import assert_accurate
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.nn.attention import flex_attention as torch_flex
 
 import attnpin
@@ -203,17 +205,22 @@ def test_a_deterministic_policy_refuses_an_autotuning_compiler():
         torch.compile(attend, mode="max-autotune", fullgraph=True)(torch.zeros(1, 4, 1, 16))
 
 
-@pytest.mark.filterwarnings("ignore:.*runs flex unfused")
-def test_the_gpu_form_traces_forward_and_backward(monkeypatch):
+def test_the_gpu_form_traces_and_is_marked_forward_and_backward(monkeypatch):
     """Through torch's own unfused operator, which has a backward on a CPU once let through."""
     monkeypatch.setattr(torch_flex, "_validate_device", lambda *_: None)
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(
-        lambda *x, **kw: AS_IF_ON_GPU(*x, **kw), backend=counter, fullgraph=True
-    )
-    case = Case(
-        "padded", causal=True, features={"sinks", "lse", "softcap", "grouped"}, training=True
-    )
-    q, k, v, keywords = case.build()
+    marked = []
+
+    def note_marks(module, inputs):
+        for node in module.graph.nodes:
+            if "compile_with_inductor" in node.meta.get("custom", {}):
+                marked.append(str(node.target))
+        return make_boxed_func(module)
+
+    def attend(*operands, **keywords):
+        return AS_IF_ON_GPU(*operands, **keywords)
+
+    compiled = torch.compile(attend, backend=aot_autograd(fw_compiler=note_marks), fullgraph=True)
+    features = {"sinks", "lse", "softcap", "grouped", "alibi"}
+    q, k, v, keywords = Case("padded", causal=True, features=features, training=True).build()
     assert_accurate(compiled, q, k, v, **keywords)
-    assert counter.frame_count == 1
+    assert marked.count("flex_attention") == marked.count("flex_attention_backward") == 1

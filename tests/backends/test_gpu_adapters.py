@@ -1,5 +1,7 @@
 """The adapters of the CUDA kernels, run on a CPU against doubles of those kernels."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -103,7 +105,7 @@ def test_determinism_reaches_the_kernel(name, layout):
 def test_the_efficient_backward_has_one_split_only_when_deterministic():
     features = {"bias", "bias gradient", "grouped", "value_dim"}
     for case in (Case("padded", features=features), Case(lengths=((6, 6),), causal=True)):
-        q, k, v, keywords = Case(**{**vars(case), "training": True}).build()
+        q, k, v, keywords = replace(case, training=True).build()
         assert_accurate(on_h100("sdpa_efficient"), q, k, v, **keywords)
         assert_accurate(deterministically("sdpa_efficient"), q, k, v, **keywords)
         assert aten_doubles.SPLITS[-2:] == [None, 1]

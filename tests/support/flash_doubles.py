@@ -20,8 +20,9 @@ import inspect
 import sys
 from contextlib import contextmanager
 from functools import wraps
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from itertools import pairwise
-from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -397,7 +398,8 @@ def _noted(function):
 
 
 def _module(name, double):
-    module = ModuleType(name)
+    module = module_from_spec(ModuleSpec(name, None))
+    module.__version__ = "0"  # so that transformers, if it looks, finds it too old to use
     vars(module).update({name: _noted(value) for name, value in functions(double).items()})
     return module
 

@@ -62,15 +62,20 @@ class SdpaFlash(Adapter):
 
 
 def _cpu_kernel(call: Call, request: Request) -> Result:
-    out, lse = _cpu_operator(call, call.q, call.k, call.v)
+    q, k, v = call.q, call.k, call.v
+    if request.training:
+        # The 16-bit backward rounds dk and dv after every tile, and breaks the accuracy rule.
+        q, k, v = q.float(), k.float(), v.float()
+    out, lse = _cpu_operator(call, q, k, v)
+    out = out.to(call.q.dtype)
     if not call.return_lse:
         return out, None
     lse = lse.detach()
     if request.training:
         # The operator's lse has no gradient. With P the weights, that gradient is scale * P k for
         # q and scale * P^T q for k, which is also the gradient of scale * q . (P k) at fixed P.
-        mean_key = _cpu_operator(call, call.q.detach(), call.k.detach(), call.k)[0]
-        stand_in = (call.q.float() * mean_key.float()).sum(-1).mT * call.scale
+        mean_key = _cpu_operator(call, q.detach(), k.detach(), k)[0]
+        stand_in = (q * mean_key).sum(-1).mT * call.scale
         lse = lse + (stand_in - stand_in.detach())
     return out, lse
 

@@ -52,7 +52,11 @@ def run_fused(tensors: Tensors, settings: Settings, deterministic: bool) -> Resu
         return torch.compiler.disable(_compile_and_run)(tensors, settings)
     if _check_outer_compiler(deterministic):
         raise BackendError(_AUTOTUNED_OUTSIDE)
-    return _flex(tensors, settings)
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    # The kernel is built for these two numbers, so they can't stay symbolic.
+    scale, softcap = guard_scalar(settings.scale), guard_scalar(settings.softcap)
+    return _flex(tensors, settings._replace(scale=float(scale), softcap=float(softcap)))
 
 
 def _compile_and_run(tensors: Tensors, settings: Settings) -> Result:
@@ -81,7 +85,11 @@ def _flex(tensors: Tensors, settings: Settings) -> Result:
         mask_mod=_mask_mod(tensors),
         **{name: tensors.get(name) for name in _BLOCK_LISTS},  # type: ignore[arg-type]
     )
-    marking = {"inductor_configs": inductor_configs(settings.autotune)}
+    marking = {
+        "inductor_configs": inductor_configs(settings.autotune),
+        # Regions with one name may be merged, and then share the first one's options.
+        "inductor_region": "attnpin_autotuned" if settings.autotune else "attnpin_fixed",
+    }
     with annotate({"compile_with_inductor": marking}):
         out, aux = flex_attention(
             *(q, k, v),

@@ -8,6 +8,7 @@ from torch import Tensor
 from attnpin.backends.adapting.adapter import Result, hide_rows, zero_rows
 from attnpin.backends.adapting.spans import ABSENT, Spans, as_rows, from_rows, spans_of
 from attnpin.backends.adapting.tensors import with_widths, without_pages
+from attnpin.backends.adapting.unpacking import as_smaller_batch, repacked
 from attnpin.backends.limits import OFF, Limit, When
 from attnpin.records.call import UNLIMITED, Call
 from attnpin.records.request import Request
@@ -36,11 +37,12 @@ def attend_masked(
             dense = dense._replace(causal=False)
         return from_rows(call, kernel(dense, request))
     unpaged = without_pages(call)
+    if call.cu_seqlens_q is not None and not torch.compiler.is_compiling():
+        batch = as_smaller_batch(unpaged, request.device.type == "cpu")
+        if batch is not None:
+            return repacked(call, attend_masked(kernel, batch, request, widths, bias_dtype))
     spans = spans_of(unpaged)
-    bias_BHQK = _additive_mask(call, spans, bias_dtype)
-    # Kernels disagree about a row that sees nothing, so it sees everything and is zeroed after.
-    hidden_BHQ = bias_BHQK.isneginf().all(-1)
-    bias_BHQK = bias_BHQK.masked_fill(hidden_BHQ[..., None], 0)
+    bias_BHQK, hidden_BHQ = _additive_mask(call, spans, bias_dtype)
     rows = as_rows(unpaged)
     if call.layout != "dense":
         rows = without_padding_values(rows, spans)
@@ -67,12 +69,19 @@ def _needs_no_mask(call: Call) -> bool:
     return not call.causal or queries == 1 or queries == keys
 
 
-def _additive_mask(call: Call, spans: Spans, dtype: torch.dtype) -> Tensor:
+def _additive_mask(call: Call, spans: Spans, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The mask, and which rows see no key."""
     visible_BHQK = spans.visible_BQK()[:, None]
     if call.mask is not None:
         visible_BHQK = visible_BHQK & call.mask
-    bias = call.q.new_zeros((), dtype=dtype) if call.bias is None else call.bias.to(dtype)
+    bias = call.q.new_zeros((), dtype=dtype)
+    if call.bias is not None:
+        bias = call.bias.to(dtype)
+        visible_BHQK = visible_BHQK & ~bias.isneginf()
     if spans.slopes_BHQ is not None:
         distance_BQK = spans.query_position_BQ[..., None] - spans.key_position_BK[:, None]
         bias = bias - spans.slopes_BHQ[..., None] * distance_BQK.abs()[:, None]
-    return torch.where(visible_BHQK, bias, -torch.inf)
+    # Kernels disagree about a row that sees nothing, so it sees everything and is zeroed after.
+    hidden_BHQ = ~visible_BHQK.any(-1)
+    elsewhere_BHQ1 = torch.where(hidden_BHQ, 0, -torch.inf).to(dtype)[..., None]
+    return torch.where(visible_BHQK, bias, elsewhere_BHQ1), hidden_BHQ

@@ -125,6 +125,11 @@ def _packed_keys(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     return torch.where(real_BK.flatten(), position_K, ABSENT), start_B, start_B + real_BK.sum(1)
 
 
+def rows_inside(cu_seqlens: Tensor, rows: int) -> Tensor:
+    """Which packed rows come before the last boundary."""
+    return torch.arange(rows, device=cu_seqlens.device) < cu_seqlens[-1:]
+
+
 def sequence_of_rows(cu_seqlens: Tensor, rows: int) -> Tensor:
     """Each packed row's sequence. Rows past the last boundary count with the last sequence."""
     row_T = torch.arange(rows, device=cu_seqlens.device, dtype=cu_seqlens.dtype)

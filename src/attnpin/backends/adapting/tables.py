@@ -28,9 +28,10 @@ def tabulate(name: str, x: Tensor, flat: bool) -> dict[str, Tensor]:
 def look_up(tensors: dict[str, Tensor], name: str, *indices: Tensor) -> Tensor:
     """One element. A dimension of size 1 serves every index."""
     x, strides = tensors[name], tensors.get(f"{name}_strides")
+    # No plain integer as an index: it becomes a constant tensor, which breaks regional Inductor.
     if strides is None:
-        return x[tuple(0 if size == 1 else i for size, i in zip(x.shape, indices, strict=True))]
-    return x[sum(strides[axis] * index for axis, index in enumerate(indices))]
+        return x[tuple(i * 0 if size == 1 else i for size, i in zip(x.shape, indices, strict=True))]
+    return x[sum(strides.select(0, axis) * index for axis, index in enumerate(indices))]
 
 
 def _flat(x: Tensor, capacity: int) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,12 @@ import torch
 from torch import Tensor
 
 from attnpin.backends.adapting.adapter import Result, hide_rows, zero_rows
-from attnpin.backends.adapting.spans import real_keys_BK, real_queries_BQ, sequence_of_rows
+from attnpin.backends.adapting.spans import (
+    real_keys_BK,
+    real_queries_BQ,
+    rows_inside,
+    sequence_of_rows,
+)
 from attnpin.backends.adapting.tensors import as_int32, with_widths, without_pages
 from attnpin.padding import packing, pad, take_rows
 from attnpin.records.call import UNLIMITED, Call
@@ -55,7 +60,7 @@ def attend_in_cache(kernel: Callable[[Call], Result], call: Call) -> Result:
     result = out, lse if call.return_lse else None
     if call.cu_seqlens_q is None:
         return result
-    return hide_rows(result, ~_inside(call.cu_seqlens_q, call.q.shape[0])[None])
+    return hide_rows(result, ~rows_inside(call.cu_seqlens_q, call.q.shape[0])[None])
 
 
 def _with_packed_keys(call: Call) -> Call:
@@ -127,7 +132,7 @@ def _packed(
     result = _mended(kernel(packed, request))
     if all_queries_inside:
         return result
-    return hide_rows(result, ~_inside(cu_seqlens_q, q.shape[0])[None])
+    return hide_rows(result, ~rows_inside(cu_seqlens_q, q.shape[0])[None])
 
 
 def _mended(result: Result) -> Result:
@@ -144,13 +149,9 @@ def _evenly(like: Tensor, batch: int, length: int) -> Tensor:
     return torch.arange(batch + 1, dtype=torch.int32, device=like.device) * length
 
 
-def _inside(cu_seqlens: Tensor, rows: int) -> Tensor:
-    return torch.arange(rows, device=cu_seqlens.device) < cu_seqlens[-1:]
-
-
 def _paired(cu_seqlens: Tensor, rows: int, other_cu_seqlens: Tensor) -> Tensor:
     """The rows inside a sequence that isn't empty on the other side."""
     return (
-        _inside(cu_seqlens, rows)
+        rows_inside(cu_seqlens, rows)
         & (other_cu_seqlens.diff() > 0)[sequence_of_rows(cu_seqlens, rows)]
     )
