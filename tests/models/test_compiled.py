@@ -79,7 +79,7 @@ def test_decoding_into_a_static_cache_is_one_graph():
     config = transformers.CompileConfig(fullgraph=True, backend=lambda *a: counter(*a), mode=None)
     config._compile_all_devices = True
     models.assert_sampling_equals_training(
-        pinned(), cache_implementation="static", compile_config=config
+        pinned(num_hidden_layers=1), cache_implementation="static", compile_config=config
     )
     assert_whole(counter)
 
@@ -97,7 +97,7 @@ def test_prefill_and_decoding_by_hand_with_a_static_cache():
 
 
 def test_training_with_lora_a_loss_and_checkpointing():
-    model = with_lora(pinned(num_hidden_layers=1)).train()
+    model = with_lora(pinned("gpt2", n_layer=1, use_cache=False)).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     model.disable_input_require_grads()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
@@ -154,8 +154,28 @@ def test_a_backend_that_generates_no_code_gets_no_warning():
 def test_an_unsound_operator_is_refused_when_compiled_too():
     model = pinned(num_hidden_layers=1)
     model.model.layers[0].mlp.act_fn = torch.nn.Mish()
-    with pytest.raises(attnpin.InvarianceError, match="mish"):
-        torch.compile(model, backend="eager")(**padded(ROWS))
+    with pytest.raises(Exception, match="calls mish"):  # Dynamo wraps it in an error of its own
+        torch.compile(model, backend="eager", fullgraph=True)(**padded(ROWS))
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_layers_compiled_one_by_one_inside_an_eager_model(backend):
+    model, batch = pinned("gemma2", torch.bfloat16), padded(ROWS)
+    expected = models.real_logits(model, batch, use_cache=False)
+    model.model.layers[0] = attnpin.compile(model.model.layers[0], backend=backend, fullgraph=True)
+    found = models.real_logits(model, batch, use_cache=False)
+    assert torch.equal(found, expected)
+    found.sum().backward()
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+@torch.no_grad()
+def test_a_graph_break_in_the_middle_keeps_the_bits():
+    model, batch = pinned("gemma2", num_hidden_layers=1, layer_types=None), padded(ROWS)
+    expected = models.real_logits(model, batch)
+    model.lm_head.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    found = models.real_logits(torch.compile(model, backend="aot_eager"), batch)
+    assert torch.equal(found, expected)
 
 
 def test_options_that_would_change_bits_are_refused():

@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.table import Table
 
 import attnpin
+from attnpin.cli.options import parse_device, parse_dtype
 from attnpin.cli.output import Json, print_json
 from attnpin.parity import attention, loading, rescoring
 from attnpin.parity.agreement import Agreement
@@ -23,11 +24,6 @@ from attnpin.records.policy import Policy
 
 Progress = Callable[[str], None]
 
-_DTYPES = {
-    **dict.fromkeys(("float32", "fp32"), torch.float32),
-    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
-    **dict.fromkeys(("float16", "fp16"), torch.float16),
-}
 # Seconds for a backend that promises nothing, unless it is asked for by name.
 _ALLOWANCE = 20
 
@@ -47,7 +43,7 @@ def parity(
     as_json: Json = False,
 ) -> None:
     """Check that sampling and training give the same bits. Exits with 1 if they don't."""
-    kind, device = _dtype(dtype), _device(device)
+    kind, device = parse_dtype(dtype), parse_device(device)
     policy = Policy(backend, invariant=True)
     if prompts is not None and model is None:
         raise ValueError("--prompts needs a MODEL, whose tokenizer turns them into tokens.")
@@ -66,24 +62,6 @@ def parity(
     print_json(report) if as_json else _print(report)
     if not report["ok"]:
         raise typer.Exit(1)
-
-
-def _dtype(name: str) -> torch.dtype:
-    found = _DTYPES.get(name.strip().lower().removeprefix("torch."))
-    if found is None:
-        raise ValueError(f"--dtype is {name!r}; it must be float32, bfloat16 or float16.")
-    return found
-
-
-def _device(name: str | None) -> str:
-    present = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    if len(present) > 1:
-        present.append("cuda")
-    if name is None:
-        return present[-1]
-    if name.lower() not in present:
-        raise ValueError(f"--device is {name!r}; this machine has {', '.join(present)}.")
-    return name.lower()
 
 
 @contextmanager

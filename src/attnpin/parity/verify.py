@@ -1,13 +1,12 @@
 """`verify`: does this model, as it stands, give a token the same bits however it is fed?"""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from attnpin.integrations.rollouts.wrappers import evaluating
 from attnpin.integrations.transformers.state import unwrap
 from attnpin.parity import batching
 from attnpin.parity.agreement import Agreement, agreement
@@ -50,7 +49,7 @@ def verify(model: nn.Module) -> Verification:
     root = unwrap(model)
     subject = _subject(root)
     sequences = _sequences(subject)
-    with _evaluating(root):
+    with evaluating(root):
         expected = _outputs(subject, sequences, ALONE)
         ways = _ways(subject)
         checks = {way.name: agreement(expected, _outputs(subject, sequences, way)) for way in ways}
@@ -108,14 +107,3 @@ def _outputs(model: Any, sequences: list[Tensor], way: Way) -> Tensor:
 
     run(model, sequences, way, keep)
     return torch.cat(rows)[torch.cat(places).argsort()]
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    flags = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in flags:
-            module.training = training

@@ -40,7 +40,12 @@ def compile(model: nn.Module, **keywords: Any) -> Any:
 @constant
 def warn_unless_bits_are_kept() -> None:
     """Called while Dynamo traces an invariant model."""
-    if not torch.compiler.is_exporting() and not _keeps_bits(_tracing_for()):
+    graph = _graph_being_traced()
+    if getattr(graph, "_attnpin_checked", False):
+        return
+    if graph is not None:
+        graph._attnpin_checked = True
+    if not torch.compiler.is_exporting() and not _keeps_bits(getattr(graph, "compiler_fn", None)):
         warnings.warn(
             "This model is pinned with invariant=True, but torch.compile may fuse its arithmetic, "
             "and then its logits differ from eager's in the last bits. Use attnpin.compile(model). "
@@ -57,18 +62,18 @@ def _options_of(mode: str | None, keywords: dict[str, Any]) -> dict[str, Any]:
     return {} if mode is None else list_mode_options(mode, keywords.get("dynamic"))
 
 
-def _tracing_for() -> Any:
-    """The backend that Dynamo will hand this graph to. None if its internals have moved."""
+def _graph_being_traced() -> Any:
+    """None if Dynamo's internals have moved, which errs on the side of warning."""
     try:
         from torch._dynamo.symbolic_convert import InstructionTranslator
 
-        backend: Any = InstructionTranslator.current_tx().output.compiler_fn
+        return InstructionTranslator.current_tx().output
     except (ImportError, AttributeError):
         return None
-    return getattr(backend, "_torchdynamo_orig_backend", backend)
 
 
-def _keeps_bits(backend: Any) -> bool:
+def _keeps_bits(compiler: Any) -> bool:
+    backend = getattr(compiler, "_torchdynamo_orig_backend", compiler)
     name = getattr(backend, "compiler_name", None)
     if name == "inductor":
         return EXACT_OPTIONS.items() <= getattr(backend, "config", {}).items()

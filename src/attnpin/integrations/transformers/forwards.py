@@ -80,11 +80,11 @@ class Guard(Forward):
     def watch(
         self, function: Callable[..., Any], args: Any, kwargs: Any, lenient: bool = False
     ) -> Any:
+        if is_compiling():
+            warn_unless_bits_are_kept()
         mode = active_mode()
         if mode is not None:
             return self._under(mode, function, args, kwargs, lenient)
-        if is_compiling():
-            warn_unless_bits_are_kept()
         mode = InvariantMode()
         with mode:
             return self._under(mode, function, args, kwargs, lenient)

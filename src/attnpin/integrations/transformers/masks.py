@@ -89,6 +89,9 @@ def visibility(
         key_mask = _key_mask(attention_mask, kv_offset, kv_length, tail_unused=causal)
         if policy.invariant and kv_offset > 0 and key_mask is not None:
             _refuse_holes(attention_mask)
+        if kv_lens is not None:  # a shape that grew at each step would recompile
+            spare = kv_offset + kv_length - attention_mask.shape[1]
+            attention_mask = torch.nn.functional.pad(attention_mask, (0, spare))
     packings = None
     if key_mask is not None and kv_lens is None and _unpads(tuple(policy), key_mask.device.type):
         packings = _packings(key_mask, q_length, positional=causal or window is not None)

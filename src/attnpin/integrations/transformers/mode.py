@@ -7,11 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from attnpin.integrations.transformers.operators import EXACT, RULES, SOUND_IN_EAGER, UNSOUND
 from attnpin.integrations.transformers.refusals import FLOATS, WITHOUT_GUARANTEE, Refusal
+
+_COMPILER = ("torch._inductor", "torch._functorch")
 
 
 class InvariantMode(TorchFunctionMode):
@@ -41,7 +45,7 @@ class InvariantMode(TorchFunctionMode):
         # An operator that returns nothing has written somewhere.
         computed = bool(given) if result is None else bool(_floats_in(result))
         if (computed and name not in SOUND_IN_EAGER) or (computed and given) or name in UNSOUND:
-            if not self.lenient and not _called_by_sharding():
+            if not self.lenient and not _is_torchs_own_call():
                 raise Refusal(_complaint(name, given))
             self._note_work(self.lenient)
         return result
@@ -49,6 +53,13 @@ class InvariantMode(TorchFunctionMode):
     def _note_work(self, worked: bool) -> None:
         if worked and not is_compiling():
             self.worked = True
+
+
+# After a graph break, Dynamo would compile this function anew for each eager operator. It still
+# inlines it into the graphs that it traces.
+set_code_exec_strategy(
+    InvariantMode.__torch_function__.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+)
 
 
 def active_mode() -> InvariantMode | None:
@@ -80,16 +91,25 @@ def _floats_in(value: Any) -> list[Tensor]:
     return []
 
 
-def _called_by_sharding() -> bool:
-    """FSDP gathers weights from hooks that run inside the pass. It only copies them."""
+def _is_torchs_own_call() -> bool:
+    """Whether the operator comes from FSDP, or from a graph that was traced under this mode.
+
+    FSDP gathers weights from hooks inside the pass, and only copies them. A graph runs with the
+    mode still on if only a part of the model is compiled, and was checked as it was traced.
+    """
     if is_compiling():
         return False
     frame: FrameType | None = sys._getframe()
+    in_graph = False
     while frame is not None:
-        package = frame.f_globals.get("__name__", "")
+        package = frame.f_globals.get("__name__") or ""
         if package.startswith("torch.distributed.fsdp"):
             return True
-        if not package.startswith(("torch.", "contextlib", __name__)):
+        if package == "torch._dynamo.eval_frame":
+            return in_graph
+        if frame.f_code.co_filename.startswith("<eval_with_key") or package.startswith(_COMPILER):
+            in_graph = True
+        elif package and not package.startswith(("torch.", "contextlib", __name__)):
             return False
         frame = frame.f_back
     return False

@@ -6,7 +6,7 @@ from typing import TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
-from attnpin.dispatch.environment import PolicyLike, Resolved, resolve
+from attnpin.dispatch.environment import PolicyLike, resolve
 from attnpin.integrations.transformers.refusals import check_attention, check_invariance
 from attnpin.integrations.transformers.state import Pin, pins_in, unwrap
 
@@ -33,6 +33,11 @@ def pin(
             f"model is a {type(root).__name__}, which holds no transformers model. "
             "In a model of your own, use attnpin.Attention(policy)."
         )
+    if lock is not None:
+        from attnpin.parity.lock import enforce_lock, locked_policy  # which imports this package
+
+        locked = locked_policy(lock)
+        policy = locked if policy is None else policy
     resolved = resolve(policy)
     check_attention(root, resolved.invariant)
     if resolved.invariant:
@@ -40,11 +45,13 @@ def pin(
     earlier = [(old.root, old.policy) for old in pins_in(root)]
     unpin(root)
     try:
-        _install(root, resolved)
+        Pin(root, resolved).install()
+        if lock is not None:
+            enforce_lock(model, lock)
     except BaseException:
         unpin(root)
         for old_root, old_policy in earlier:
-            _install(old_root, old_policy)
+            Pin(old_root, old_policy).install()
         raise
     return model
 
@@ -54,7 +61,3 @@ def unpin(model: Model) -> Model:
     for old in pins_in(model):
         old.remove()
     return model
-
-
-def _install(root: nn.Module, policy: Resolved) -> None:
-    Pin(root, policy).install()

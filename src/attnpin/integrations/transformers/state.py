@@ -112,8 +112,8 @@ def policy_of(model: nn.Module) -> Resolved | None:
     return forward.pin.policy if isinstance(forward, Entry) else None
 
 
-def backend_of(model: nn.Module) -> str:
-    """The backend that a pinned model trains with, as it stands. Runs no forward pass."""
+def backend_of(model: nn.Module, dtype: torch.dtype | None = None) -> str:
+    """The backend that a pinned model trains with, in its own dtype or this one. Runs no pass."""
     policy, root = policy_of(model), unwrap(model)
     if policy is None:
         raise ValueError(f"This {type(root).__name__} is not pinned. Call attnpin.pin first.")
@@ -123,7 +123,7 @@ def backend_of(model: nn.Module) -> str:
     groups = getattr(config, "num_key_value_heads", None) or heads
     width = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
     width = width or config.hidden_size // heads
-    like = {"dtype": inner.dtype, "device": inner.device}
+    like = {"dtype": dtype or inner.dtype, "device": inner.device}
     window = getattr(config, "sliding_window", None)
     has_sinks = any("sinks" in module._parameters for module in root.modules())
     with torch.inference_mode(False), torch.enable_grad():
