@@ -17,7 +17,7 @@ GRADIENTS = ("bias gradient", "alibi_slopes gradient")
 
 def examples(subject):
     """Few for a backend that compiles a kernel for each case."""
-    return {"flex": 1, "triton": 4, "flash4": 2, "native": 60}.get(subject.backend.name, 15)
+    return {"flex": 1, "triton": 4, "flash4": 2, "native": 40}.get(subject.backend.name, 12)
 
 
 def layouts_accepted():

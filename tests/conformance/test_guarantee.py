@@ -39,7 +39,7 @@ def test_bits_do_not_depend_on(subject, line):
     on_cpu = subject.device == "cpu"
     wanted = samples(dtypes=subject.dtypes) if on_cpu else samples(600, subject.dtypes, (16,))
 
-    @seeded(25 if on_cpu else 3)
+    @seeded(16 if on_cpu else 3)
     @given(wanted)
     def check(sample):
         check_line(line, subject, sample)

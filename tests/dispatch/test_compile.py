@@ -7,6 +7,7 @@ from support.conformance import subjects
 from support.oracle import results
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
+from torch._subclasses import FakeTensorMode
 
 import attnpin
 from attnpin import BackendError, Policy
@@ -96,6 +97,24 @@ def test_every_size_and_number_may_be_symbolic_from_the_start():
     module = attnpin.Attention(scale=0.3)
     compiled, _ = counted(module, fullgraph=True, dynamic=True)
     assert_same(results(compiled, q, k, v, **keywords), results(module, q, k, v, **keywords))
+
+
+def test_causal_may_depend_on_a_symbolic_length_and_dropout_is_traced(qkv):
+    def attend(q, k, v):
+        return attnpin.attention(q, k, v, causal=q.shape[1] > 1, dropout_p=0.5)
+
+    found = []
+    for function in (attend, counted(attend, fullgraph=True, dynamic=True)[0]):
+        torch.manual_seed(0)
+        found.append(results(function, *(x.requires_grad_() for x in qkv)))
+    assert_same(*found)
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_fake_tensors_need_no_compiler(backend):
+    with FakeTensorMode():
+        q, ends = torch.ones(5, 2, 16), torch.tensor([0, 2, 5])
+        assert attnpin.attention(q, q, q, cu_seqlens_q=ends, policy=backend).shape == q.shape
 
 
 def operators(counter):

@@ -49,7 +49,7 @@ def test_a_copy_keeps_the_policy_that_was_resolved(monkeypatch, qkv):
     monkeypatch.delenv("ATTNPIN_BACKEND")
     for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
         assert twin.policy.backend == "reference"
-        assert "backend='reference'" in repr(twin)
+        assert repr(twin) == "Attention(backends=('reference',), causal=True)"
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

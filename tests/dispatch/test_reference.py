@@ -39,6 +39,13 @@ def test_packed_tokens_without_reading_their_boundaries(monkeypatch, layout):
         assert_accurate(attend, q, k, v, **keywords)
 
 
+def test_results_may_be_changed_in_place():
+    q = torch.ones(1, 1, 4, requires_grad=True)
+    out, lse = attend(q, q, q, cu_seqlens_q=torch.tensor([0, 1]), return_lse=True)
+    (out.mul_(2).sum() + lse.mul_(3).sum()).backward()
+    assert q.grad.flatten().tolist() == [2 + 3 * 2 * 4**-0.5] * 4
+
+
 def test_first_and_second_derivatives_with_dropout(monkeypatch):
     monkeypatch.setattr(reference, "SCORES_PER_BLOCK", 8)
     generator = torch.Generator().manual_seed(0)

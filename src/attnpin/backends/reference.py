@@ -15,6 +15,7 @@ from torch import Tensor
 from attnpin.backends.base import Backend
 from attnpin.records.call import UNLIMITED, Call
 from attnpin.records.request import Request
+from attnpin.records.tracing import is_traced
 
 SCORES_PER_BLOCK = 2**22
 
@@ -32,7 +33,7 @@ class Reference(Backend):
         # Drawn on the host, where the generators that replay it in backward are seeded.
         seed = torch.randint(2**62, (), device="cpu") if call.dropout_p else None
         # A custom operator's first eager call imports Dynamo, which takes seconds.
-        attend = _forward_op if torch.compiler.is_compiling() else _Eager.apply
+        attend = _forward_op if is_traced(call.q) else _Eager.apply
         out, lse = attend(
             *(call.q, call.k, call.v, call.sinks, call.alibi_slopes, call.bias, call.mask),
             *(call.key_mask, call.kv_lens, call.cu_seqlens_q, call.cu_seqlens_k, seed),
@@ -170,7 +171,9 @@ class Problem:
 
     def tokens_first(self, tensor_BHSD: Tensor, like: Tensor) -> Tensor:
         shape = (*like.shape[:-1], tensor_BHSD.shape[-1])
-        return tensor_BHSD.transpose(1, 2).reshape(shape).to(like.dtype).contiguous()
+        # Always a copy: autograd forbids changing a function's output in place if it is a view.
+        tensor = tensor_BHSD.transpose(1, 2).reshape(shape)
+        return tensor.to(like.dtype, memory_format=torch.contiguous_format, copy=True)
 
     def by_group(self, tensor_BHQX: Tensor) -> Tensor:
         """Stack the query heads that share a key head, so that keys need no copies."""
@@ -286,7 +289,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
             weights = block.weights if block.kept is None else block.weights * block.kept
             out[:, :, block.rows] = problem.times(weights, problem.v_BGKE[:, :, block.columns])
             lse[:, :, block.rows] = block.lse
-    return problem.tokens_first(out, x.q), lse[0] if problem.packed else lse
+    return problem.tokens_first(out, x.q), lse[0].clone() if problem.packed else lse
 
 
 class Gradients:

@@ -5,9 +5,8 @@ from typing import Annotated, Any, get_args
 import torch
 import typer
 
-from attnpin.backends.limits import show
+from attnpin.cli.options import parse_device, parse_dtype
 from attnpin.cli.output import Json, print_json
-from attnpin.dispatch.arguments import FLOATS
 from attnpin.dispatch.environment import resolve
 from attnpin.dispatch.machines import KNOWN_DEVICES, AssumedMachine, LocalMachine, device_record
 from attnpin.dispatch.selection import Machine, decide
@@ -16,9 +15,6 @@ from attnpin.records.device import Device
 from attnpin.records.names import FAMILIES, members
 from attnpin.records.policy import Policy, exclusions
 from attnpin.records.request import Request
-
-_DTYPES = {show(dtype): dtype for dtype in FLOATS}
-_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
 
 
 def _call_option(*names: str, help: str, **limits: Any) -> Any:
@@ -108,25 +104,18 @@ def _machine(name: str | None, assume_installed: str | None) -> tuple[Device, Ma
     present = {member for item in listed for member in members(item)}
     # Every other backend comes with attnpin or with torch.
     assumed = AssumedMachine(missing=set(FAMILIES["flash"]) - present)
-    name = (name or ("cuda" if torch.cuda.is_available() else "cpu")).lower()
-    if name in KNOWN_DEVICES:
-        return KNOWN_DEVICES[name], assumed
-    here = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    if name not in here and f"{name}:0" not in here:
-        raise ValueError(
-            f"--device is {name!r}. This machine has {', '.join(here)}; "
-            f"to answer for another, choose from {', '.join(KNOWN_DEVICES)}."
-        )
-    device = torch.device(name)
+    if name is not None and name.lower() in KNOWN_DEVICES:
+        return KNOWN_DEVICES[name.lower()], assumed
+    try:
+        device = torch.device(parse_device(name))
+    except ValueError as error:
+        others = ", ".join(KNOWN_DEVICES)
+        raise ValueError(f"{error} To answer for another, choose from {others}.") from None
     return device_record(device), LocalMachine(device) if assume_installed is None else assumed
 
 
 def _dtype(name: str) -> torch.dtype:
-    plain = name.lower().removeprefix("torch.")
-    plain = _SHORT_DTYPES.get(plain, plain)
-    if plain not in _DTYPES:
-        raise ValueError(f"--dtype is {name!r}. Choose from {', '.join(_DTYPES)}.")
-    return _DTYPES[plain]
+    return torch.float64 if name.lower() in ("float64", "fp64") else parse_dtype(name)
 
 
 def _layout(name: str, page_size: int | None, training: bool) -> Any:

@@ -98,6 +98,7 @@ def attention(
 
 
 KEYWORDS = tuple(inspect.signature(attention).parameters)[3:]
+_SHOWN = ("backends", "exclude", "deterministic", "invariant")
 
 
 def explain(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Decision:
@@ -155,7 +156,9 @@ class Attention(nn.Module):
         return result if call.return_lse else result[0]
 
     def extra_repr(self) -> str:
-        return ", ".join([repr(self.policy), *(f"{k}={v!r}" for k, v in self.defaults.items())])
+        asked = {name: getattr(self.resolved, name) for name in _SHOWN}
+        shown = {name: value for name, value in asked.items() if value} | self.defaults
+        return ", ".join(f"{name}={value!r}" for name, value in shown.items())
 
 
 def _check_keywords(caller: str, keywords: dict[str, Any]) -> None:

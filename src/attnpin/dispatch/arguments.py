@@ -314,9 +314,11 @@ def _int(value: Any) -> Any:
 
 
 def _flag(name: str, value: Any) -> bool:
-    if isinstance(value, (str, Tensor)) or value not in (False, True):
+    is_bool = isinstance(value, (bool, torch.SymBool))
+    if not is_bool and (isinstance(value, Tensor) or value not in (False, True)):
         raise TypeError(f"{name} is {value!r}; it must be True or False.")
-    return bool(value)
+    # Branching settles a symbolic condition, such as `queries > 1`, where bool() would keep it.
+    return True if value else False  # noqa: SIM210
 
 
 def _number(name: str, value: Any) -> float:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attnpin.records.call import Call
+from attnpin.records.tracing import is_traced
 
 
 def check_indices(call: Call) -> Call:
@@ -20,7 +21,7 @@ def check_indices(call: Call) -> Call:
         *(cu_seqlens_q, call.cu_seqlens_k, kv_lens, call.block_table),
         *(call.max_seqlen_q, call.max_seqlen_k, call.q.shape[0], call.k.shape[0], call.k.shape[1]),
     )
-    if not torch.compiler.is_compiling():
+    if not is_traced(call.q):
         _check_on_host(*arguments)
         return call
     # Adding the operator's zero keeps it in the graph, and ahead of whatever reads an index.

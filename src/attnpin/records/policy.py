@@ -35,7 +35,7 @@ class Policy:
                 "invariant=True implies determinism, so it contradicts deterministic=False. "
                 "Leave deterministic out."
             )
-        excluded = exclusions(self.exclude, "exclude")
+        excluded = exclusions(() if self.exclude is None else self.exclude, "exclude")
         object.__setattr__(self, "exclude", excluded)
         if isinstance(self.backend, (set, frozenset)):
             raise TypeError("backend is a set, which has no order of preference. Pass a list.")

@@ -1,7 +1,10 @@
-"""Keeping plain Python out of Dynamo's sight."""
+"""Keeping plain Python out of a tracer's sight."""
 
 from collections.abc import Callable
 from typing import TypeVar
+
+import torch
+from torch import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -14,3 +17,8 @@ def constant(function: Function) -> Function:
     """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether `x` may be a stand-in, such as a fake tensor, with no values to read."""
+    return torch.compiler.is_compiling() or type(x) not in (Tensor, torch.nn.Parameter)
