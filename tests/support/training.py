@@ -1,0 +1,65 @@
+"""A tokenizer and a GRPO trainer small enough for tests."""
+
+import os
+from unittest import mock
+
+import transformers
+from support.models import VOCABULARY
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+EOS = 2
+
+
+def tokenizer():
+    """Token n, but for 1, is the word "wn"."""
+    # transformers' stop strings need a tokenizer that can spell "abcdef".
+    ids = {"abcdef" if n == 1 else f"w{n}": n for n in range(VOCABULARY)}
+    words = Tokenizer(models.WordLevel(ids, unk_token="w3"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="w0", eos_token=f"w{EOS}", padding_side="left"
+    )
+
+
+def odd_tokens(completion_ids, **_):
+    return [sum(token % 2 for token in row) / len(row) for row in completion_ids]
+
+
+def grpo_trainer(model, folder, lora=None, trainer_keywords=(), **changes):
+    import datasets
+    import peft
+    import trl
+
+    settings = {
+        "output_dir": str(folder),
+        "use_cpu": True,
+        "bf16": False,
+        "report_to": "none",
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "logging_steps": 1,
+        "max_steps": 2,
+        "learning_rate": 1e-2,
+        "per_device_train_batch_size": 4,
+        "num_generations": 2,
+        "max_completion_length": 6,
+        "temperature": 0.8,
+        "activation_checkpointing": False,
+    }
+    prompts = [" ".join(f"w{10 + n + i}" for i in range(2 + n * 3 % 7)) for n in range(16)]
+    adapters = None if lora is None else peft.LoraConfig(r=4, task_type="CAUSAL_LM", **lora)
+    transformers.set_seed(0)
+    with mock.patch.dict(os.environ, CI="1"):  # or else TRL reports its use
+        return trl.GRPOTrainer(
+            model,
+            reward_funcs=odd_tokens,
+            args=trl.GRPOConfig(**settings | changes),
+            train_dataset=datasets.Dataset.from_dict({"prompt": prompts}),
+            processing_class=tokenizer(),
+            peft_config=adapters,
+            **dict(trainer_keywords),
+        )
+
+
+def logged(trainer, name):
+    return [entry[name] for entry in trainer.state.log_history if name in entry]
