@@ -1,0 +1,51 @@
+"""What decides a pinned model's bits, apart from its weights, as plain values by name."""
+
+import json
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import nn
+
+from attnpin.backends.limits import show
+from attnpin.backends.registry import BACKENDS
+from attnpin.dispatch.machines import device_record, installation
+from attnpin.kernels import NUMERICS_VERSION
+
+
+def setup_of(model: nn.Module) -> dict[str, Any]:
+    """Under the lock file's field names. Runs no forward pass, and talks to no other rank."""
+    from attnpin.integrations.rollouts.wrappers import compute_dtype
+    from attnpin.integrations.transformers.state import backend_of, policy_of
+
+    backend, policy = backend_of(model), policy_of(model)
+    assert policy is not None  # or backend_of would have raised
+    return {
+        "policy": policy.policy,
+        "backend": backend,
+        "backend_version": installation(BACKENDS[backend]).version,
+        "dtype": show(compute_dtype(model)),
+        **machine_of(model),
+        "transformers_version": import_module("transformers").__version__,
+    }
+
+
+def machine_of(model: nn.Module) -> dict[str, Any]:
+    weight = next(model.parameters(), None)
+    device = device_record(torch.get_default_device() if weight is None else weight.device)
+    return {
+        "device": f"{device.type} {device.name}".strip(),
+        "numerics_version": NUMERICS_VERSION,
+        "torch_version": str(torch.__version__),
+    }
+
+
+def flatten(fields: dict[str, Any]) -> dict[str, str]:
+    """Each value as it is shown and compared, with nested ones under dotted names."""
+    flat = {}
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            flat |= flatten({f"{name}.{key}": inner for key, inner in value.items()})
+        else:
+            flat[name] = value if isinstance(value, str) else json.dumps(value)
+    return flat
