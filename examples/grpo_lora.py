@@ -1,0 +1,102 @@
+"""GRPO with LoRA on SmolLM2, exactly on-policy: it learns to answer in fewer words.
+
+    pip install 'attnpin[trl]'
+    python examples/grpo_lora.py
+
+Every step's importance ratio is exactly 1, and every run ends with the same digest of the weights.
+"""
+
+import argparse
+import hashlib
+import os
+import tempfile
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # read when huggingface_hub is imported
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+import attnpin
+from attnpin.integrations.trl import attach
+
+THINGS = ["the sky", "grass", "a banana", "snow", "a ripe tomato", "coal", "an orange", "the sea"]
+LONGEST = 16
+
+
+def questions():
+    system = {"role": "system", "content": "You are helpful."}
+    chats = [[system, {"role": "user", "content": f"What color is {x}?"}] for x in THINGS]
+    return Dataset.from_dict({"prompt": chats})
+
+
+def brevity(completion_ids, **_):
+    return [1 - len(tokens) / LONGEST for tokens in completion_ids]
+
+
+class Report(TrainerCallback):
+    def on_log(self, args, state, control, logs, **_):
+        if "reward" in logs:
+            print(
+                f"step {state.global_step:2}  reward {logs['reward']:.3f}  "
+                f"identical logprobs {logs['attnpin/identical']:.0%}  "
+                f"ratio {logs['attnpin/ratio_min']!r} to {logs['attnpin/ratio_max']!r}",
+                flush=True,
+            )
+
+
+def digest(model):
+    trained = (p.detach().cpu().numpy().tobytes() for p in model.parameters() if p.requires_grad)
+    return hashlib.sha256(b"".join(trained)).hexdigest()
+
+
+def train(options, folder):
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    attnpin.pin(model, attnpin.Policy(invariant=True))
+    settings = GRPOConfig(
+        output_dir=folder,
+        max_steps=options.steps,
+        learning_rate=1e-3,
+        per_device_train_batch_size=8,
+        num_generations=4,
+        max_completion_length=LONGEST,
+        use_cpu=not torch.cuda.is_available(),
+        bf16=False,
+        logging_steps=1,
+        save_strategy="no",
+        disable_tqdm=True,
+        report_to="none",
+    )
+    trainer = GRPOTrainer(
+        model,
+        reward_funcs=brevity,
+        args=settings,
+        train_dataset=questions(),
+        processing_class=AutoTokenizer.from_pretrained(options.model),
+        peft_config=LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"),
+        callbacks=[Report()],
+    )
+    trainer.remove_callback(PrinterCallback)
+    attach(trainer)  # from here on, one logprob that differs stops the run
+    trainer.train()
+    return trainer.model
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--output", help="a folder for the adapter and its lock file")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        model = train(options, folder)
+    print(f"weights {digest(model)}")
+    if options.output:
+        model.save_pretrained(options.output)
+        attnpin.write_lock(model, os.path.join(options.output, "run.lock"))
+
+
+if __name__ == "__main__":
+    main()

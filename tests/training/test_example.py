@@ -1,0 +1,39 @@
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import peft
+import transformers
+from accelerate.state import AcceleratorState
+from support.models import tiny
+from support.training import tokenizer
+
+import attnpin
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "grpo_lora.py"
+
+
+def test_the_grpo_example_is_on_policy_and_repeats(tmp_path, monkeypatch, capsys):
+    words = tokenizer()
+    words.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    words.save_pretrained(tmp_path)
+    model = tiny()
+    model.generation_config.eos_token_id = list(range(90, 101))  # so that lengths vary
+    model.save_pretrained(tmp_path)
+    monkeypatch.setenv("CI", "1")  # TRL's telemetry was set up before the example could stop it
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+
+    def run(steps):
+        options = ["--model", tmp_path, "--steps", steps, "--output", tmp_path / "adapter"]
+        monkeypatch.setattr(sys, "argv", list(map(str, [EXAMPLE, *options])))
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
+        AcceleratorState._reset_state(reset_partial_state=True)
+        printed = capsys.readouterr().out
+        assert re.findall("ratio .*", printed) == ["ratio 1.0 to 1.0"] * steps
+        return re.search("weights .*", printed)[0]
+
+    assert run(1) != run(2) == run(2)
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    sampler = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+    attnpin.pin(sampler, lock=tmp_path / "adapter" / "run.lock")
