@@ -67,9 +67,9 @@ struct Norm {
 enum class Activation { silu, sigmoid, gelu, gelu_tanh, softplus };
 
 struct Logprobs {
-  Tensor logits;  // [R, V]
-  Tensor tokens;  // [R], all within V
-  Tensor lse;     // [R] float32
+  Tensor logits;      // [R, V]
+  Tensor tokens;      // [R], all within V
+  Tensor statistics;  // [R, 2] float32: the largest tempered logit, and the log of the sum after it
   float temperature;
 };
 

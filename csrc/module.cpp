@@ -142,9 +142,9 @@ void activation(Set set, int threads, int kind, View x_view, View grad_view, Vie
   set.kernels->activation(context(set, threads), Activation(kind), x, grad, out);
 }
 
-void logprobs(Set set, int threads, View logits, View tokens, float temperature, View lse,
+void logprobs(Set set, int threads, View logits, View tokens, float temperature, View statistics,
               View out_view) {
-  const Logprobs call{tensor(logits), tensor(tokens), tensor(lse), temperature};
+  const Logprobs call{tensor(logits), tensor(tokens), tensor(statistics), temperature};
   const Tensor out = tensor(out_view);
   const nb::gil_scoped_release unlocked;
   check(call);
@@ -152,9 +152,9 @@ void logprobs(Set set, int threads, View logits, View tokens, float temperature,
   set.kernels->logprobs(context(set, threads), call, out);
 }
 
-void logprobs_backward(Set set, int threads, View logits, View tokens, float temperature, View lse,
-                       View grad_view, View out_view) {
-  const Logprobs call{tensor(logits), tensor(tokens), tensor(lse), temperature};
+void logprobs_backward(Set set, int threads, View logits, View tokens, float temperature,
+                       View statistics, View grad_view, View out_view) {
+  const Logprobs call{tensor(logits), tensor(tokens), tensor(statistics), temperature};
   const Tensor grad = tensor(grad_view), out = tensor(out_view);
   const nb::gil_scoped_release unlocked;
   check(call);

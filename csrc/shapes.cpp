@@ -144,7 +144,7 @@ void check(const Logprobs& call) {
   const i64 rows = call.logits.size[0], vocabulary = call.logits.size[1];
   require_rows(call.logits, "logits", {rows, vocabulary});
   require_indices(call.tokens, "tokens", {rows});
-  require_float32(call.lse, "lse", {rows});
+  require_float32(call.statistics, "statistics", {rows, 2});
   for (i64 r = 0; r < rows; ++r)
     if (const i64 token = call.tokens.index(r); token < 0 || token >= vocabulary)
       throw std::invalid_argument("tokens holds " + std::to_string(token) +

@@ -19,7 +19,8 @@ ATTNPIN_INLINE Activated activate(Vec x) {
     constexpr float kLinear = 1.59576912f, kCubic = kLinear * 0.044715f;
     const Sigmoids s = sigmoids(x * polynomial(x * x, kCubic, kLinear));
     const Vec inner_slope = polynomial(x * x, 3.0f * kCubic, kLinear);
-    return {x * s.of_x, fma(x * s.of_x * s.of_minus_x, inner_slope, s.of_x)};
+    const Vec bend = x * s.of_x * s.of_minus_x;  // zero long before inner_slope overflows
+    return {x * s.of_x, bend == 0.0f ? s.of_x : fma(bend, inner_slope, s.of_x)};
   } else {
     const Sigmoids s = sigmoids(x);
     if (Kind == Activation::silu) return {x * s.of_x, fma(x * s.of_x, s.of_minus_x, s.of_x)};

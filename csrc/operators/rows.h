@@ -68,7 +68,8 @@ inline void logprobs(const Context& context, const Logprobs& call, const Tensor&
     })))[0];
     const i64 token = clamp(call.tokens.index(r), 0, length - 1);
     *out.at<float>(r) = (tempered(row + token, 1, temperature)[0] - top) - log_sum;
-    *call.lse.at<float>(r) = top + log_sum;
+    *call.statistics.at<float>(r, 0) = top;
+    *call.statistics.at<float>(r, 1) = log_sum;
   });
 }
 
@@ -77,12 +78,13 @@ inline void logprobs_backward(const Context& context, const Logprobs& call, cons
   const i64 length = call.logits.size[1];
   const float temperature = call.temperature;
   each_row(context, call.logits, [&](i64 r, const auto* row) {
-    const float lse = *call.lse.at<float>(r), factor = *grad.at<float>(r) / temperature;
+    const float top = *call.statistics.at<float>(r, 0), log_sum = *call.statistics.at<float>(r, 1);
+    const float factor = *grad.at<float>(r) / temperature;
     const i64 token = call.tokens.index(r);
     auto* to = out.at<std::decay_t<decltype(*row)>>(r);
     for (i64 at = 0; at < length; at += kLanes) {
       const Vec chosen = lane_numbers() == int(clamp(token - at, -1, kLanes)) ? splat(1.0f) : Vec{};
-      const Vec probability = exp(tempered(row + at, length - at, temperature) - lse);
+      const Vec probability = exp(tempered(row + at, length - at, temperature) - top - log_sum);
       write(to + at, (chosen - probability) * factor, length - at);
     }
   });

@@ -13,7 +13,8 @@ _FLOAT32 = torch.finfo(torch.float32)
 
 
 def _allocate(logits_RV: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    return tuple(logits_RV.new_empty(logits_RV.shape[0], dtype=torch.float32) for _ in range(2))
+    out = logits_RV.new_empty(logits_RV.shape[0], dtype=torch.float32)
+    return out, out.new_empty(logits_RV.shape[0], 2)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, Tensor, float], output: tuple[Tensor, Tensor]) -> None:
@@ -23,8 +24,8 @@ def _save(ctx: Any, inputs: tuple[Tensor, Tensor, float], output: tuple[Tensor, 
 
 
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    logits, tokens, lse = ctx.saved_tensors
-    return _gradient(logits, tokens, ctx.temperature, lse, grad), None, None
+    logits, tokens, statistics = ctx.saved_tensors
+    return _gradient(logits, tokens, ctx.temperature, statistics, grad), None, None
 
 
 _logprobs = operator(
@@ -35,8 +36,8 @@ _logprobs = operator(
     _backward,
 )
 _gradient = operator(
-    "logprobs_gradient(Tensor logits, Tensor tokens, float temperature, Tensor lse, Tensor grad) "
-    "-> Tensor",
+    "logprobs_gradient(Tensor logits, Tensor tokens, float temperature, Tensor statistics, "
+    "Tensor grad) -> Tensor",
     lambda logits, *rest: devices.primitives(logits).logprobs_gradient(logits, *rest),
     lambda logits, *rest: logits.new_empty(logits.shape),
 )

@@ -50,12 +50,18 @@ class Primitives(Protocol):
     def logprobs(
         self, logits_RV: Tensor, tokens_R: Tensor, temperature: float
     ) -> tuple[Tensor, Tensor]:
-        """Each int64 token's logprob under `logits / temperature`, and the row's log-sum-exp.
+        """Each int64 token's logprob under `logits / temperature`, `[R]`, and row statistics.
 
-        Both `[R]`, float32. A token outside the vocabulary is an error.
+        Those are `[R, 2]`: the row's maximum and its log-sum-exp less that, kept apart since large
+        logits would swallow the second. All float32. A token outside the vocabulary is an error.
         """
 
     def logprobs_gradient(
-        self, logits_RV: Tensor, tokens_R: Tensor, temperature: float, lse_R: Tensor, grad_R: Tensor
+        self,
+        logits_RV: Tensor,
+        tokens_R: Tensor,
+        temperature: float,
+        statistics: Tensor,
+        grad_R: Tensor,
     ) -> Tensor:
         """The gradient of `logits`, in their dtype."""

@@ -124,15 +124,16 @@ def activation_gradient(x: Tensor, grad: Tensor, kind: Activation) -> Tensor:
 
 def logprobs(logits_RV: Tensor, tokens_R: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     logits_RV = with_contiguous_rows(logits_RV)
-    out, lse = (logits_RV.new_empty(logits_RV.shape[0], dtype=torch.float32) for _ in range(2))
+    out = logits_RV.new_empty(logits_RV.shape[0], dtype=torch.float32)
+    statistics = out.new_empty(logits_RV.shape[0], 2)
     kernels().logprobs(
-        get_num_threads(), view(logits_RV), view(tokens_R), temperature, view(lse), view(out)
+        get_num_threads(), view(logits_RV), view(tokens_R), temperature, view(statistics), view(out)
     )
-    return out, lse
+    return out, statistics
 
 
 def logprobs_gradient(
-    logits_RV: Tensor, tokens_R: Tensor, temperature: float, lse_R: Tensor, grad_R: Tensor
+    logits_RV: Tensor, tokens_R: Tensor, temperature: float, statistics: Tensor, grad_R: Tensor
 ) -> Tensor:
     logits_RV = with_contiguous_rows(logits_RV)
     out = logits_RV.new_empty(logits_RV.shape)
@@ -141,7 +142,7 @@ def logprobs_gradient(
         view(logits_RV),
         view(tokens_R),
         temperature,
-        view(lse_R),
+        view(statistics),
         view(grad_R),
         view(out),
     )
