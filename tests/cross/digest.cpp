@@ -1,0 +1,144 @@
+// Runs every kernel on fixed inputs and prints a digest of each result, once per instruction set.
+// It needs no Python, so that an emulator can run another processor's build.
+#include <cstdio>
+#include <cstring>
+#include <deque>
+#include <string>
+#include <vector>
+
+#include "attention/plan.h"
+#include "isa.h"
+#include "shapes.h"
+
+using namespace attnpin;
+
+namespace {
+
+class Run {
+ public:
+  Run(const InstructionSet& set, DType dtype)
+      : set_(set), kernels_(*set.kernels), context_{2, set.bf16_pairs}, dtype_(dtype) {}
+
+  void attention(i64 queries, i64 dim, bool features) {
+    const i64 batch = 2, keys = 210, heads = 4, value_dim = dim + 3;
+    Attention call{};
+    call.q = random({batch, queries, heads, dim});
+    call.k = random({batch, keys, 2, dim}), call.v = random({batch, keys, 2, value_dim});
+    call.max_seqlen_q = call.max_seqlen_k = call.left = -1;
+    call.scale = 0.2f;
+    if (features) {
+      call.left = 120, call.softcap = 3.0f;
+      call.sinks = random({heads}, DType::f32), call.slopes = random({batch, heads}, DType::f32);
+      call.bias = random({batch, heads, queries, keys});
+      call.mask = flags({batch, heads, queries, keys}), call.key_mask = flags({batch, keys});
+    }
+    call.out = zeros({batch, queries, heads, value_dim}, dtype_);
+    call.lse = zeros({batch, heads, queries}), call.statistics = zeros({batch, heads, queries, 2});
+    const AttentionGradients grad{
+        random({batch, queries, heads, value_dim}), random({batch, heads, queries}, DType::f32),
+        zeros({batch, queries, heads, dim}),        zeros({batch, keys, 2, dim}),
+        zeros({batch, keys, 2, value_dim}),         zeros({batch, heads, queries})};
+    check(call, grad);
+    const Planner planner(call);
+    kernels_.attention(context_, call, planner.plan());
+    kernels_.attention_backward(context_, call, planner.plan(), grad);
+    report("attention", {call.out, call.lse, grad.q, grad.k, grad.v, grad.sinks});
+  }
+
+  void matmul(i64 rows, bool by_columns) {
+    const i64 depth = 300, width = 75;
+    Matmul call{random({1, rows, depth}), random({1, depth, width}),
+                zeros({1, rows, width}, dtype_), random({width})};
+    if (by_columns) call.b.stride[1] = call.b.stride[2], call.b.stride[2] *= depth;
+    check(call);
+    kernels_.matmul(context_, call);
+    report("matmul", {call.out});
+  }
+
+  void rows() {
+    const i64 count = 3, length = 1001;
+    const Tensor x = random({count, length}), sums = zeros({count});
+    kernels_.row_sum(context_, x, sums);
+    const Norm norm{
+        x, zeros({count, length}, dtype_), random({length}), random({length}), 1e-5f, 1.0f, true};
+    kernels_.norm(context_, norm);
+    const Logprobs call{x, zeros({count}, DType::i64), zeros({count, 2}), 0.7f};
+    const Tensor logprobs = zeros({count}), dlogits = zeros({count, length}, dtype_);
+    kernels_.logprobs(context_, call, logprobs);
+    kernels_.logprobs_backward(context_, call, sums, dlogits);
+    report("rows", {sums, norm.out, logprobs, dlogits});
+  }
+
+  void activation(Activation kind) {
+    const Tensor x = random({1001}), y = zeros({1001}, dtype_), dx = zeros({1001}, dtype_);
+    kernels_.activation(context_, kind, x, Tensor{}, y);
+    kernels_.activation(context_, kind, x, random({1001}), dx);
+    report("activation", {y, dx});
+  }
+
+ private:
+  static i64 bytes(const Tensor& x) { return x.size[0] * x.stride[0]; }
+
+  std::uint32_t next() { return (state_ = state_ * 6364136223846793005u + 1) >> 32; }
+
+  Tensor zeros(const std::vector<i64>& shape, DType dtype = DType::f32) {
+    Tensor x{nullptr, dtype, int(shape.size())};
+    i64 stride = width(dtype);
+    for (int dim = x.ndim - 1; dim >= 0; --dim)
+      x.size[dim] = shape[dim], x.stride[dim] = stride, stride *= shape[dim];
+    x.data = memory_.emplace_back(stride).data();
+    return x;
+  }
+
+  Tensor random(const std::vector<i64>& shape) { return random(shape, dtype_); }
+
+  // Either sign, from 1/4 to 4. Made from bits, so that no arithmetic can differ here.
+  Tensor random(const std::vector<i64>& shape, DType dtype) {
+    const Tensor x = zeros(shape, dtype);
+    for (i64 at = 0; at < bytes(x); at += width(dtype)) {
+      std::uint32_t bits = (next() & 0x81ffffffu) + (125u << 23);
+      if (dtype == DType::bf16) bits >>= 16;
+      if (dtype == DType::f16) bits = (next() & 0x8fffu) + (13u << 10);
+      std::memcpy(x.data + at, &bits, width(dtype));
+    }
+    return x;
+  }
+
+  Tensor flags(const std::vector<i64>& shape) {
+    const Tensor x = zeros(shape, DType::boolean);
+    for (i64 at = 0; at < bytes(x); ++at) x.data[at] = next() % 5 != 0;
+    return x;
+  }
+
+  void report(const char* what, const std::vector<Tensor>& results) {
+    unsigned long long hash = 14695981039346656037u;  // FNV-1a
+    for (const Tensor& x : results)
+      for (i64 at = 0; at < bytes(x); ++at)
+        hash = (hash ^ std::uint8_t(x.data[at])) * 1099511628211u;
+    std::printf("%s %s-%d-%d %016llx\n", set_.name, what, int(dtype_), reports_++, hash);
+  }
+
+  const InstructionSet& set_;
+  const Kernels& kernels_;
+  const Context context_;
+  const DType dtype_;
+  std::deque<std::vector<char>> memory_;
+  std::uint64_t state_ = 1;
+  int reports_ = 0;
+};
+
+}  // namespace
+
+int main() {
+  for (const InstructionSet& set : instruction_sets())
+    for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
+      Run run(set, dtype);
+      for (const bool variant : {false, true}) {
+        for (const i64 queries : {1, 3, 75}) run.attention(queries, variant ? 37 : 64, variant);
+        for (const i64 rows : {1, 7, 40, 270}) run.matmul(rows, variant);
+      }
+      run.rows();
+      for (int kind = 0; kind <= int(Activation::softplus); ++kind)
+        run.activation(Activation(kind));
+    }
+}
