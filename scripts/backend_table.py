@@ -69,8 +69,13 @@ def orders():
         "Any other GPU": request(AMPERE),
         "GPU, invariant policy": request(HOPPER, "invariant"),
     }
+
+    def fits(backend, asked):
+        never = asked.invariant and backend.invariance == "never"
+        return not never and not backend.objections(asked)
+
     rows = (
-        (words, ", ".join(f"`{n}`" for n in order(asked) if not BACKENDS[n].objections(asked)))
+        (words, ", ".join(f"`{n}`" for n in order(asked) if fits(BACKENDS[n], asked)))
         for words, asked in situations.items()
     )
     return table(("Where", "Order"), rows)

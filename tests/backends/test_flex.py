@@ -21,6 +21,7 @@ from attnpin.backends.adapting.blocks import BLOCK
 from attnpin.backends.registry import BACKENDS
 from attnpin.dispatch.machines import KNOWN_DEVICES, installation
 from attnpin.records.device import Device
+from attnpin.records.tracing import constant
 
 H100 = KNOWN_DEVICES["h100"]
 ON_CPU = Subject(BACKENDS["flex"])
@@ -224,3 +225,21 @@ def test_the_gpu_form_traces_and_is_marked_forward_and_backward(monkeypatch):
     q, k, v, keywords = Case("padded", causal=True, features=features, training=True).build()
     assert_accurate(compiled, q, k, v, **keywords)
     assert marked.count("flex_attention") == marked.count("flex_attention_backward") == 1
+
+
+def test_a_probe_is_fused_even_while_its_caller_is_being_traced(monkeypatch):
+    fused = []
+
+    def compile_and_run(tensors, settings):
+        fused.append(settings)
+        return tensors["q"], None
+
+    @constant
+    def probe():
+        q = torch.zeros(1, 4, 1, 16)
+        AS_IF_ON_GPU(q, q, q)
+        return 1
+
+    monkeypatch.setattr(fused_flex, "_compile_and_run", compile_and_run)
+    torch.compile(lambda x: x + probe(), backend="eager", fullgraph=True)(torch.zeros(1))
+    assert len(fused) == 1

@@ -7,6 +7,8 @@ import torch
 from support.cases import Case
 from support.oracle import results
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_map_only
 
 from attnpin.backends import flash2, flash3, flash4, sdpa_efficient
 from attnpin.backends.adapting import tables
@@ -106,6 +108,23 @@ def test_twenty_lengths_compile_twice_under_fullgraph(name, device, layout):
         found = attend(q, q + 1, q + 2, causal=True, **keywords)
         assert torch.equal(found, adapter(name, device)(q, q + 1, q + 2, causal=True, **keywords))
     assert counter.frame_count == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "layout"),
+    [
+        ("sdpa_flash", CPU, "packed"),
+        ("flash2", H100, "cached"),
+        ("flash3", H100, "paged"),
+        ("flash4", H100, "packed"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_fake_tensors_need_no_values(name, device, layout):
+    q, k, v, keywords = Case(layout, dtype=torch.float16).build()
+    with FakeTensorMode() as mode:
+        q, k, v, keywords = tree_map_only(torch.Tensor, mode.from_tensor, (q, k, v, keywords))
+        assert adapter(name, device)(q, k, v, **keywords).shape == q.shape
 
 
 def _operator_calls():

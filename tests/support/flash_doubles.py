@@ -141,7 +141,7 @@ def check_aligned(*tensors):
     for x in tensors:
         assert x.shape[-1] % 8 == 0, "the head dimension must be a multiple of 8"
         assert x.stride(-1) == 1, "the last dimension must be contiguous"
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and type(x) is Tensor:
             assert x.numel(), "a size is zero"
             assert x.data_ptr() % 16 == 0, "misaligned address"
             assert all(s % 8 == 0 or n == 1 for n, s in zip(x.shape[:-1], x.stride(), strict=False))

@@ -1,6 +1,5 @@
 """FlashAttention 2, from the `flash-attn` package."""
 
-import torch
 from torch import Tensor
 
 from attnpin.backends.adapting.adapter import Result
@@ -25,6 +24,7 @@ from attnpin.backends.limits import (
 )
 from attnpin.records.call import Call
 from attnpin.records.request import Request
+from attnpin.records.tracing import is_traced
 
 PAGE_MULTIPLE = 256
 ON_SMALL_GPU = When(
@@ -81,7 +81,7 @@ class Flash2(FlashAdapter):
 
     def cache_kernel(self, call: Call) -> Result:
         assert call.kv_lens is not None
-        function = _from_cache_op if torch.compiler.is_compiling() else _from_cache
+        function = _from_cache_op if is_traced(call.q) else _from_cache
         return function(
             *(call.q, call.k, call.v, call.kv_lens, call.block_table, _slopes(call)),
             *(call.scale, call.causal, *call.reach, call.softcap),

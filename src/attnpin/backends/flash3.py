@@ -5,7 +5,6 @@ import inspect
 import sys
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from attnpin.backends.adapting.adapter import Result
@@ -22,7 +21,7 @@ from attnpin.backends.base import Installation
 from attnpin.backends.limits import IF_DETERMINISTIC, IN_TRAINING, OFF, Between, Limit, widths
 from attnpin.records.call import Call
 from attnpin.records.request import Request
-from attnpin.records.tracing import constant
+from attnpin.records.tracing import constant, is_traced
 
 _INSTALL = "pip install --no-build-isolation . in flash-attention's hopper folder"
 
@@ -73,7 +72,7 @@ class Flash3(FlashAdapter):
 
     def cache_kernel(self, call: Call) -> Result:
         assert call.kv_lens is not None
-        function = _from_cache_op if torch.compiler.is_compiling() else _from_cache
+        function = _from_cache_op if is_traced(call.q) else _from_cache
         longest_q = None if call.cu_seqlens_q is None else call.max_seqlen_q
         return function(
             *(call.q, call.k, call.v, call.kv_lens, call.block_table, call.cu_seqlens_q, longest_q),
@@ -95,7 +94,7 @@ def _interface() -> Any:
     if _is_nested():
         from flash_attn_3 import flash_attn_interface
     else:
-        import flash_attn_interface  # type: ignore[no-redef]
+        import flash_attn_interface
     return flash_attn_interface
 
 

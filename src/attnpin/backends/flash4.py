@@ -17,6 +17,7 @@ from attnpin.backends.base import Installation
 from attnpin.backends.limits import IN_TRAINING, OFF, AtLeast, Between, Limit, When, widths
 from attnpin.records.call import UNLIMITED, Call
 from attnpin.records.request import Request
+from attnpin.records.tracing import is_traced
 
 
 def _uses_wide_kernel(request: Request) -> bool:
@@ -78,7 +79,7 @@ def _attend(call: Call, deterministic: bool, pack_gqa: bool | None) -> Result:
     sinks = None if call.sinks is None else call.sinks.float().contiguous()
     longest_q = None if call.cu_seqlens_q is None else call.max_seqlen_q
     longest_k = None if call.cu_seqlens_k is None else call.max_seqlen_k
-    function = _forward_op if torch.compiler.is_compiling() else _forward
+    function = _forward_op if is_traced(call.q) else _forward
     out, lse = function(
         *(call.q, call.k, call.v, sinks, call.cu_seqlens_q, call.cu_seqlens_k, call.kv_lens),
         *(call.block_table, longest_q, longest_k, call.scale, call.causal, *call.reach),

@@ -47,7 +47,8 @@ _AUTOTUNED_OUTSIDE = (
 
 
 def run_fused(tensors: Tensors, settings: Settings, deterministic: bool) -> Result:
-    if not torch.compiler.is_compiling():
+    # Not `is_compiling`, which also holds for a probe that runs while its caller is being traced.
+    if not (torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()):
         # After a graph break, Dynamo would otherwise try to trace the helpers one by one.
         return torch.compiler.disable(_compile_and_run)(tensors, settings)
     if _check_outer_compiler(deterministic):
@@ -73,10 +74,10 @@ def _compile_and_run(tensors: Tensors, settings: Settings) -> Result:
 def _flex(tensors: Tensors, settings: Settings) -> Result:
     from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-    if not torch.compiler.is_compiling():
+    if not (torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()):
         raise BackendError(
             "flex is fused only by torch.compile, which is switched off here (TORCHDYNAMO_DISABLE, "
-            "or an eager stance). Switch it on, or choose another backend."
+            "an eager stance or a dispatch mode). Switch it on, or choose another backend."
         )
     q, k, v = tensors["q"], tensors["k"], tensors["v"]
     block_mask = BlockMask(

@@ -12,6 +12,7 @@ from attnpin.backends.adapting.unpacking import as_smaller_batch, repacked
 from attnpin.backends.limits import OFF, Limit, When
 from attnpin.records.call import UNLIMITED, Call
 from attnpin.records.request import Request
+from attnpin.records.tracing import is_traced
 
 # Reads only q, k, v, scale, dropout_p, return_lse, and either `causal` (then Q equals K) or `bias`
 # ([B or 1, H or 1, Q, K], in which every row sees a key).
@@ -37,7 +38,7 @@ def attend_masked(
             dense = dense._replace(causal=False)
         return from_rows(call, kernel(dense, request))
     unpaged = without_pages(call)
-    if call.cu_seqlens_q is not None and not torch.compiler.is_compiling():
+    if call.cu_seqlens_q is not None and not is_traced(call.q):
         batch = as_smaller_batch(unpaged, request.device.type == "cpu")
         if batch is not None:
             return repacked(call, attend_masked(kernel, batch, request, widths, bias_dtype))
