@@ -65,8 +65,8 @@ def _report() -> dict[str, Any]:
 
 def _typical(device: torch.device, policy: Resolved) -> Request:
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-    promises = {"deterministic": policy.deterministic, "invariant": policy.invariant}
-    return Request(device_record(device), dtype, 64, 64, causal=True)._replace(**promises)
+    request = Request(device_record(device), dtype, 64, 64, causal=True)
+    return request._replace(deterministic=policy.deterministic, invariant=policy.invariant)
 
 
 def _versions() -> dict[str, str | None]:

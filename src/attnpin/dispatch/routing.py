@@ -87,8 +87,8 @@ def _select_while_tracing(call: Call, policy: Resolved) -> tuple[Backend, Reques
 
     device = Device(*_device_fields(call.q.device))
     described = request_for(call, policy, device)
-    fields = tuple([guard_scalar(x) if isinstance(x, _NUMBERS) else x for x in described[1:]])
-    name, error = _choice(call.q.device, fields, tuple(policy))
+    fields: list[Any] = [guard_scalar(x) if isinstance(x, _NUMBERS) else x for x in described[1:]]
+    name, error = _choice(call.q.device, tuple(fields), tuple(policy))
     if error:
         raise BackendError(error)
     return BACKENDS[name], Request(device, *fields)

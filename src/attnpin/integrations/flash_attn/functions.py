@@ -43,7 +43,8 @@ def flash_attn_kvpacked_func(
 ) -> Any:
     """kv is `[B, K, 2, Hkv, D]`."""
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
-    return flash_attn_func(q, *_unstack("kv", kv, 5), *options, return_attn_probs)
+    k, v = _unstack("kv", kv, 5)
+    return flash_attn_func(q, k, v, *options, return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -59,7 +60,8 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """qkv is `[B, S, 3, H, D]`."""
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
-    return flash_attn_func(*_unstack("qkv", qkv, 5), *options, return_attn_probs)
+    q, k, v = _unstack("qkv", qkv, 5)
+    return flash_attn_func(q, k, v, *options, return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -117,7 +119,8 @@ def flash_attn_varlen_kvpacked_func(
     """kv is `[Tk, 2, Hkv, D]`."""
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     layout = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    return flash_attn_varlen_func(q, *_unstack("kv", kv, 4), *layout, *options, return_attn_probs)
+    k, v = _unstack("kv", kv, 4)
+    return flash_attn_varlen_func(q, k, v, *(layout + options), return_attn_probs)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -136,7 +139,8 @@ def flash_attn_varlen_qkvpacked_func(
     """qkv is `[T, 3, H, D]`."""
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     layout = (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
-    return flash_attn_varlen_func(*_unstack("qkv", qkv, 4), *layout, *options, return_attn_probs)
+    q, k, v = _unstack("qkv", qkv, 4)
+    return flash_attn_varlen_func(q, k, v, *(layout + options), return_attn_probs)
 
 
 def _attend(
@@ -175,7 +179,7 @@ def _length(value: Any) -> Any:
     return int(value) if isinstance(value, Tensor) else value
 
 
-def _unstack(name: str, stacked: Tensor, ndim: int) -> Any:
+def _unstack(name: str, stacked: Tensor, ndim: int) -> tuple[Tensor, ...]:
     if stacked.ndim != ndim or stacked.shape[-3] != len(name):
         rows = "batch, tokens" if ndim == 5 else "tokens"
         raise ValueError(
