@@ -100,6 +100,7 @@ def test_training_with_lora_a_loss_and_checkpointing():
     model = with_lora(pinned("gpt2", n_layer=1, use_cache=False)).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     model.disable_input_require_grads()
+    model.get_base_model().loss_type = "ForCausalLM"  # or GPT-2 logs a warning, breaking the graph
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     batch = padded(ROWS)
     found, expected = models.gradients(compiled, batch), models.gradients(model, batch)

@@ -69,6 +69,15 @@ def test_pinning_again_replaces_the_policy():
     assert torch.equal(alone(model, ROWS), alone(attnpin.pin(tiny(), "reference"), ROWS))
 
 
+def test_a_lock_supplies_the_policy_and_a_mismatch_undoes_the_pin(tmp_path):
+    attnpin.write_lock(pinned(), tmp_path / "run.lock")
+    assert policy_of(attnpin.pin(tiny(), lock=tmp_path / "run.lock")).invariant
+    model = attnpin.pin(tiny(dtype=torch.bfloat16), "reference")
+    with pytest.raises(attnpin.InvarianceError, match="dtype"):
+        attnpin.pin(model, lock=tmp_path / "run.lock")
+    assert backends_used(model) == {"reference"}
+
+
 def test_the_environment_is_read_by_pin(monkeypatch):
     monkeypatch.setenv("ATTNPIN_BACKEND", "reference")
     model = attnpin.pin(tiny())

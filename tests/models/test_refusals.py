@@ -202,6 +202,13 @@ def test_switching_implementation_behind_the_pins_back_is_an_error(setter, value
         model(**BATCH)
 
 
+def test_generate_batch_is_refused_and_leaves_the_pin_in_place():
+    model = pinned()
+    with pytest.raises(ValueError, match="not supported for continuous batching"):
+        model.generate_batch([ROWS[0].tolist()], transformers.GenerationConfig(max_new_tokens=1))
+    models.assert_sampling_equals_training(model)
+
+
 def test_attention_weights_are_refused_not_dropped():
     with pytest.raises(ValueError, match="output_attentions"):
         pinned()(**BATCH, output_attentions=True)

@@ -201,6 +201,8 @@ def _outcome(pairs: Iterable[tuple[Tensor, Tensor]]) -> str:
 
 
 def _digests_elsewhere(backends: list[str], device: str, dtype: torch.dtype) -> Any:
+    if not backends:
+        return {}
     command = [sys.executable, "-m", __name__, device, str(dtype).removeprefix("torch."), *backends]
     child = subprocess.run(command, capture_output=True, text=True, check=False)
     if child.returncode:

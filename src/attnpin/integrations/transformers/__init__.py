@@ -8,7 +8,8 @@ except ImportError as error:
         "Install it with: pip install 'attnpin[hf]'"
     ) from error
 
-from attnpin.integrations.transformers.compiling import EXACT_OPTIONS, compile
+from attnpin.integrations.transformers.compilers import EXACT_OPTIONS
+from attnpin.integrations.transformers.compiling import compile
 from attnpin.integrations.transformers.pinning import pin, unpin
 
 __all__ = ["EXACT_OPTIONS", "compile", "pin", "unpin"]

@@ -1,21 +1,12 @@
 """Compile an invariant model without changing its bits."""
 
-import warnings
 from typing import Any
 
 import torch
 from torch import nn
 
-from attnpin.records.tracing import constant
-
-# Every reduction and transcendental function is opaque to Inductor already. That leaves it adds,
-# multiplies and casts, which it must round one by one, as eager torch does.
-EXACT_OPTIONS = {
-    "emulate_precision_casts": True,
-    "cpp.enable_floating_point_contract_flag": "off",
-    "cpp.enable_unsafe_math_opt_flag": False,
-}
-_EAGER_BACKENDS = ("eager", "aot_eager")
+from attnpin.integrations.transformers.compilers import EXACT_OPTIONS
+from attnpin.integrations.transformers.state import pins_in
 
 
 def compile(model: nn.Module, **keywords: Any) -> Any:
@@ -34,25 +25,10 @@ def compile(model: nn.Module, **keywords: Any) -> Any:
                     f"{needed!r}. Leave it out, or use torch.compile."
                 )
         keywords["options"] = {**_options_of(mode, keywords), **given, **EXACT_OPTIONS}
+    for pin in pins_in(model):
+        if pin.policy.invariant:
+            pin.refresh()  # which a compiled pass never does
     return torch.compile(model, **keywords)
-
-
-@constant
-def warn_unless_bits_are_kept() -> None:
-    """Called while Dynamo traces an invariant model."""
-    graph = _graph_being_traced()
-    if getattr(graph, "_attnpin_checked", False):
-        return
-    if graph is not None:
-        graph._attnpin_checked = True
-    if not torch.compiler.is_exporting() and not _keeps_bits(getattr(graph, "compiler_fn", None)):
-        warnings.warn(
-            "This model is pinned with invariant=True, but torch.compile may fuse its arithmetic, "
-            "and then its logits differ from eager's in the last bits. Use attnpin.compile(model). "
-            "For generate(), pass compile_config=CompileConfig(mode=None, options="
-            "attnpin.integrations.transformers.EXACT_OPTIONS), or disable_compile=True.",
-            stacklevel=2,
-        )
 
 
 def _options_of(mode: str | None, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -60,21 +36,3 @@ def _options_of(mode: str | None, keywords: dict[str, Any]) -> dict[str, Any]:
     from torch._inductor import list_mode_options
 
     return {} if mode is None else list_mode_options(mode, keywords.get("dynamic"))
-
-
-def _graph_being_traced() -> Any:
-    """None if Dynamo's internals have moved, which errs on the side of warning."""
-    try:
-        from torch._dynamo.symbolic_convert import InstructionTranslator
-
-        return InstructionTranslator.current_tx().output
-    except (ImportError, AttributeError):
-        return None
-
-
-def _keeps_bits(compiler: Any) -> bool:
-    backend = getattr(compiler, "_torchdynamo_orig_backend", compiler)
-    name = getattr(backend, "compiler_name", None)
-    if name == "inductor":
-        return EXACT_OPTIONS.items() <= getattr(backend, "config", {}).items()
-    return name in _EAGER_BACKENDS

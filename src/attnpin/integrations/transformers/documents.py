@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
+from attnpin.integrations.transformers.refusals import require
 from attnpin.padding import packing
 
 # The keyword under which they travel from a model's entry to its attention layers.
 KEYWORD = "attnpin_documents"
+_TOO_MANY = "position_ids start more documents than a compiled pass allows for. Pass cu_seq_lens_q."
 
 
 class Packing(NamedTuple):
@@ -48,10 +50,20 @@ def starts_from_boundaries(boundaries: Tensor, batch: int, length: int) -> Tenso
     return torch.nn.functional.pad(marks_BS[:, 1:], (1, 0), value=True)
 
 
+def room_for_documents(batch: int, length: int, device: torch.device) -> int:
+    """How many a compiled pass allows for, when only positions say where they start.
+
+    FlashAttention spends memory and a slot of its grid on every sequence, even an empty one.
+    """
+    return batch * length if device.type == "cpu" else batch + 128 + batch * length // 32
+
+
 def documents(starts_BS: Tensor, real_BS: Tensor | None, at_most: int) -> Documents:
     """While tracing there are always `at_most`, so that new boundaries never recompile."""
     ids_T = starts_BS.flatten().cumsum(0) - 1
     traced = is_tracing(ids_T)
+    if traced:
+        require(ids_T[-1] < at_most, ValueError, _TOO_MANY)
     sizes = ids_T.new_zeros(at_most if traced else int(ids_T[-1]) + 1)
     counted_T = torch.ones_like(ids_T) if real_BS is None else real_BS.flatten().long()
     sizes = sizes.scatter_add(0, ids_T, counted_T)

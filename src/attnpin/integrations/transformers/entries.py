@@ -18,10 +18,21 @@ if TYPE_CHECKING:
 _LOSS_TARGETS = ("labels", "shift_labels", "start_positions")
 
 
+class Step(NamedTuple):
+    """What sets a decoding step's path through the code."""
+
+    entry: Guard
+    shape: torch.Size
+    training: bool
+    autocast: bool
+    observed: bool  # by a dispatch mode, such as a FLOP counter
+    arguments: list[tuple[str, Any]]
+
+
 class Audit(NamedTuple):
     """What one fully watched decoding step showed."""
 
-    step: tuple[Any, ...]
+    step: Step
     idle: frozenset[Guard]  # those whose code called nothing that had to be replaced
     children: list[dict[str, Any]]  # each module's live table of submodules
     children_then: list[dict[str, Any]]
@@ -85,6 +96,7 @@ class Entry(Guard):
         cache, step = inputs.cache_in(kwargs), self._step(kwargs)
         audit = None if cache is None else self.pin.audits.get(cache)
         if audit is not None and audit.step == step and audit.children == audit.children_then:
+            this_thread.rehearsed = not audit.step.autocast and not audit.step.observed
             return self._run(args, kwargs, audit.idle, None)
         check_cache(cache)
         self.pin.refresh()
@@ -106,9 +118,10 @@ class Entry(Guard):
             return self._guarded(args, kwargs)
         finally:
             this_thread.idle = this_thread.worked = None
+            this_thread.rehearsed = False
 
-    def _step(self, kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
-        """What sets one decoding step's path through the code. None for any other pass."""
+    def _step(self, kwargs: dict[str, Any]) -> Step | None:
+        """None for a pass that is not a decoding step."""
         tokens = inputs.tokens_in(kwargs)
         if tokens is None or tokens.shape[1] != 1 or torch.is_grad_enabled():
             return None
@@ -117,4 +130,5 @@ class Entry(Guard):
         plain = (bool, str, type(None))
         settings = [(k, v if isinstance(v, plain) else type(v)) for k, v in kwargs.items()]
         autocast = torch.is_autocast_enabled(tokens.device.type)
-        return self, tokens.shape, self.module.training, autocast, settings
+        observed = torch._C._len_torch_dispatch_stack() > 0
+        return Step(self, tokens.shape, self.module.training, autocast, observed, settings)

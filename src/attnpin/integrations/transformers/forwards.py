@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_compiling
 
-from attnpin.integrations.transformers.compiling import warn_unless_bits_are_kept
+from attnpin.integrations.transformers.compilers import warn_unless_bits_are_kept
 from attnpin.integrations.transformers.mode import InvariantMode, active_mode
 from attnpin.integrations.transformers.refusals import Refusal, describe
 from attnpin.records.errors import InvarianceError
@@ -23,6 +23,9 @@ class ThreadState(threading.local):
     idle: "frozenset[Guard] | None" = None
     # For each guard that has run in a fully watched pass, whether it had anything to do.
     worked: "dict[Guard, bool] | None" = None
+    # Whether this pass repeats a decoding step whose arguments every operator has accepted, with
+    # no gradient, autocast or tracer about. Kernels may then be called directly.
+    rehearsed = False
 
 
 this_thread = ThreadState()
@@ -35,6 +38,7 @@ class Forward:
         self.module = module
         self.label = describe(name, module)
         self.previous = vars(module).get(_slot(module))
+        self.superseded = forward_of(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.original(*args, **kwargs)
@@ -66,7 +70,9 @@ class Forward:
                 settings[slot] = self.previous
         del settings[_MARK]
         # Another library may have wrapped this object since, and will go on calling it.
-        self.__class__ = Forward
+        forward: Forward | None = self
+        while forward is not None:
+            forward.__class__, forward = Forward, forward.superseded
 
 
 class Guard(Forward):
@@ -74,7 +80,9 @@ class Guard(Forward):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling() and self in (this_thread.idle or ()):
-            return self.original(*args, **kwargs)
+            if self.previous is None:  # spares a call, on the one path where calls count
+                return type(self.module).forward(self.module, *args, **kwargs)
+            return self.previous(*args, **kwargs)
         return self.watch(self.original, args, kwargs)
 
     def watch(

@@ -138,7 +138,10 @@ def _separate_documents(
         return
     if not _can_pack(arguments, habits, one_per_row, past):
         return
-    at_most = batch * length if boundaries is None else boundaries.shape[0] + batch
+    if boundaries is None:
+        at_most = documents.room_for_documents(batch, length, tokens.device)
+    else:
+        at_most = boundaries.shape[0] + batch
     arguments[documents.KEYWORD] = documents.documents(starts_BS, real_BS, at_most)
     if positions is None and habits.takes_positions and not habits.counts_positions:
         arguments["position_ids"] = documents.positions_within(starts_BS, real_BS)

@@ -7,11 +7,13 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction
+from torch.compiler import is_compiling
 from torch.nn import functional
 
-from attnpin.integrations.transformers.forwards import Forward, Guard
+from attnpin.integrations.transformers.forwards import Forward, Guard, this_thread
 from attnpin.integrations.transformers.mode import InvariantMode
 from attnpin.integrations.transformers.refusals import dropout_refusal
+from attnpin.invariant import devices
 from attnpin.invariant.activations import activation
 from attnpin.invariant.linear import linear
 from attnpin.invariant.norms import layer_norm, rms_norm
@@ -39,6 +41,8 @@ class Linear(Forward):
     def __call__(self, input: Tensor) -> Tensor:
         weight, bias = _weights(self.module)
         with DisableTorchFunction():
+            if not is_compiling() and this_thread.rehearsed:
+                return devices.primitives(input).linear(input, weight, bias)
             return linear(input, weight, bias)
 
 
@@ -81,6 +85,9 @@ class RMSNorm(Forward):
             if self.promotes and weight.dtype != dtype:
                 dtype = torch.promote_types(dtype, weight.dtype)
             offset = self.weight_offset
+            if not is_compiling() and this_thread.rehearsed:
+                kernels = devices.primitives(hidden_states)
+                return kernels.norm(hidden_states, weight, None, eps, False, offset, dtype)
             return rms_norm(hidden_states, weight, eps, weight_offset=offset, dtype=dtype)
 
 
@@ -89,6 +96,8 @@ class Activate(Forward):
 
     def __call__(self, input: Tensor) -> Tensor:
         with DisableTorchFunction():
+            if not is_compiling() and this_thread.rehearsed:
+                return devices.primitives(input).activation(input, self.kind)
             return activation(input, self.kind)
 
 

@@ -16,6 +16,7 @@ from attnpin.integrations.transformers.operators import EXACT, RULES, SOUND_IN_E
 from attnpin.integrations.transformers.refusals import FLOATS, WITHOUT_GUARANTEE, Refusal
 
 _COMPILER = ("torch._inductor", "torch._functorch")
+_ALIASES = {"axis": "dim", "keepdims": "keepdim", "mat2": "other"}
 
 
 class InvariantMode(TorchFunctionMode):
@@ -36,7 +37,7 @@ class InvariantMode(TorchFunctionMode):
         if name in EXACT or (name in SOUND_IN_EAGER and not kwargs and not is_compiling()):
             return func(*args, **kwargs)
         given = _floats_in((args, tuple(kwargs.values())))
-        if name in RULES and given and "out" not in _given(kwargs):
+        if name in RULES and given and kwargs.get("out") is None:
             result = _replace(RULES[name], given, args, kwargs)
             if result is not None:
                 self._note_work(name != "dropout")
@@ -70,17 +71,13 @@ def active_mode() -> InvariantMode | None:
     return None
 
 
-def _given(kwargs: dict[str, Any]) -> list[str]:
-    return [name for name, value in kwargs.items() if value is not None]
-
-
 def _replace(
     rule: Callable[..., Any], given: list[Tensor], args: Any, kwargs: dict[str, Any]
 ) -> Any:
     if any(x.dtype not in FLOATS for x in given):
         return None
     with torch._C.DisableTorchFunction():
-        return rule(*args, **kwargs)
+        return rule(*args, **{_ALIASES.get(k, k): v for k, v in kwargs.items() if k != "out"})
 
 
 def _floats_in(value: Any) -> list[Tensor]:

@@ -121,10 +121,9 @@ def norm(
     keepdim: bool = False,
     *,
     p: Any = None,
-    out: None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor | None:
-    if (p or ord) not in (None, 2, "fro") or out is not None or not _is_last(input, dim):
+    if (p or ord) not in (None, 2, "fro") or not _is_last(input, dim):
         return None
     wide = input.float()
     return _over_last(elementwise("sqrt", row_sum(wide * wide)), input, keepdim, dtype)
