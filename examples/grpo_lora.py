@@ -1,4 +1,4 @@
-"""GRPO with LoRA on SmolLM2, exactly on-policy: it learns to answer in fewer words.
+"""GRPO with LoRA on SmolLM2, exactly on-policy: it learns to answer in fewer characters.
 
     pip install 'attnpin[trl]'
     python examples/grpo_lora.py
@@ -23,7 +23,6 @@ import attnpin
 from attnpin.integrations.trl import attach
 
 THINGS = ["the sky", "grass", "a banana", "snow", "a ripe tomato", "coal", "an orange", "the sea"]
-LONGEST = 16
 
 
 def questions():
@@ -32,15 +31,15 @@ def questions():
     return Dataset.from_dict({"prompt": chats})
 
 
-def brevity(completion_ids, **_):
-    return [1 - len(tokens) / LONGEST for tokens in completion_ids]
+def brevity(completions, **_):
+    return [-float(len(turns[0]["content"])) for turns in completions]
 
 
 class Report(TrainerCallback):
     def on_log(self, args, state, control, logs, **_):
         if "reward" in logs:
             print(
-                f"step {state.global_step:2}  reward {logs['reward']:.3f}  "
+                f"step {state.global_step:2}  reward {logs['reward']:6.1f}  "
                 f"identical logprobs {logs['attnpin/identical']:.0%}  "
                 f"ratio {logs['attnpin/ratio_min']!r} to {logs['attnpin/ratio_max']!r}",
                 flush=True,
@@ -61,7 +60,7 @@ def train(options, folder):
         learning_rate=1e-3,
         per_device_train_batch_size=8,
         num_generations=4,
-        max_completion_length=LONGEST,
+        max_completion_length=16,
         use_cpu=not torch.cuda.is_available(),
         bf16=False,
         logging_steps=1,
@@ -87,7 +86,7 @@ def train(options, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--output", help="a folder for the adapter and its lock file")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

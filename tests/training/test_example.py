@@ -18,9 +18,7 @@ def test_the_grpo_example_is_on_policy_and_repeats(tmp_path, monkeypatch, capsys
     words = tokenizer()
     words.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
     words.save_pretrained(tmp_path)
-    model = tiny()
-    model.generation_config.eos_token_id = list(range(90, 101))  # so that lengths vary
-    model.save_pretrained(tmp_path)
+    tiny().save_pretrained(tmp_path)
     monkeypatch.setenv("CI", "1")  # TRL's telemetry was set up before the example could stop it
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
 
