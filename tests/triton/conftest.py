@@ -3,11 +3,13 @@
 import pytest
 import torch
 from support.conformance import Subject
-from support.interpreter import interpreted
 
 from attnpin.backends.registry import BACKENDS
 from attnpin.backends.triton import Triton
 from attnpin.dispatch import routing
+
+# A submodule, since without the package this very folder would be imported as `triton`.
+pytest.importorskip("triton.language", reason="Triton is published for Linux only")
 
 
 @pytest.fixture
@@ -19,6 +21,8 @@ def capability():
 @pytest.fixture
 def interpreter(capability, monkeypatch):
     """The `triton` backend takes CPU tensors."""
+    from support.interpreter import interpreted
+
     limits = tuple(limit for limit in Triton.limits if limit.field != "device.type")
     monkeypatch.setattr(Triton, "limits", limits)
     routing.forget()
