@@ -107,3 +107,15 @@ def test_a_second_derivative_is_refused_rather_than_wrong():
     (gradient,) = torch.autograd.grad(out.sum(), q, create_graph=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
         gradient.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_per_sample_gradients_under_torch_func_equal_ordinary_ones():
+    def loss(weight, x):
+        q = linear.linear(norms.rms_norm(x, None, 1e-6), weight)
+        return attnpin.attention(q, q, q, causal=True, policy="native").square().sum()
+
+    weight, samples = leaf(8, 8), normal(3, 1, 5, 2, 8)
+    expected = torch.stack([torch.autograd.grad(loss(weight, x), weight)[0] for x in samples])
+    assert torch.equal(torch.func.grad(loss)(weight, samples[0]), expected[0])
+    assert torch.equal(torch.vmap(torch.func.grad(loss), (None, 0))(weight, samples), expected)

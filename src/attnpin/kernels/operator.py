@@ -12,12 +12,14 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def _is_observed() -> bool:
-    """Whether something records or transforms operators, and would miss a direct call."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()  # type: ignore[attr-defined]
-    )
+    """Whether something records operators, and would miss a direct call."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())  # type: ignore[attr-defined]
+
+
+def _function(name: str, **methods: Callable[..., Any]) -> Any:
+    members: dict[str, Any] = {key: staticmethod(method) for key, method in methods.items()}
+    members["generate_vmap_rule"] = True
+    return type(name.title().replace("_", ""), (torch.autograd.Function,), members)
 
 
 def _save_nothing(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -54,12 +56,17 @@ def operator(
         save(ctx, inputs, output)
         return output
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+    function = _function(name, forward=forward, backward=backward)
+    # torch.func needs this form, which binds its arguments anew, slowly, on every call.
+    transformable = _function(
+        name, forward=lambda *inputs: registered(*inputs), setup_context=save, backward=backward
+    )
 
     def call(*inputs: Any) -> Any:
         if torch.compiler.is_compiling():
             return registered(*inputs)
+        if torch._C._are_functorch_transforms_active():
+            return transformable.apply(*inputs)
         first = inputs[0]
         if type(first) not in _PLAIN_TYPES or first.is_meta or _is_observed():
             return registered(*inputs)
