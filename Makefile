@@ -10,13 +10,13 @@ CORE := CMakeLists.txt pyproject.toml $(shell find csrc -type f)
 # Two test workers share the cores, so idle OpenMP threads must sleep rather than spin.
 PYTEST := OMP_WAIT_POLICY=passive PATH="$(BIN):$$PATH" $(BIN)/python -m pytest
 
-.PHONY: parity test lint bench sanitize neon-check gpu-check check-flash-signatures
+.PHONY: parity test lint bench sanitize neon-check package-check gpu-check check-flash-signatures
 
 parity: $(VENV)/.core
 	@$(BIN)/attnpin parity $(MODEL) $(ARGS)
 
 test: lint
-	$(PYTEST) -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -28,6 +28,9 @@ bench: $(VENV)/.dev
 
 sanitize: $(VENV)/.dev
 	$(BIN)/python scripts/sanitize.py $(ARGS)
+
+package-check: $(VENV)/.dev
+	$(BIN)/python scripts/package_check.py
 
 neon-check:
 	$(PYTHON) scripts/neon_check.py

@@ -1,7 +1,6 @@
 """Accuracy of an invariant operator against torch's own in float64."""
 
 import torch
-
 from support.bits import with_gradients
 
 

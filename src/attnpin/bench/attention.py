@@ -64,7 +64,7 @@ def _case(dtype: torch.dtype, length: int, dim: int) -> str:
 
 def _with_backward(attend: Callable[..., Tensor], tensors: list[Tensor]) -> Run:
     leaves = [x.requires_grad_() for x in tensors]
-    grad = torch.randn_like(leaves[0])
+    grad = leaves[2].detach().clone()  # any will do; this one is in each contender's own layout
     return lambda: torch.autograd.grad(attend(*leaves), leaves, grad)
 
 
