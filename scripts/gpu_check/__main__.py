@@ -19,6 +19,7 @@ from running import Result, Runner
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 PYTHON = sys.executable
+KERNEL_TESTS = ("invariance", "accuracy", "primitives", "safety", "tracing")
 
 
 def arguments() -> argparse.Namespace:
@@ -66,9 +67,6 @@ def suites(backends: list[str]) -> dict[str, list[str]]:
             *workers(share),
         ]
     return found
-
-
-KERNEL_TESTS = ("invariance", "accuracy", "primitives", "safety", "tracing")
 
 
 def workers(share: float) -> list[str]:

@@ -48,7 +48,7 @@ class Runner:
         started, log = time.monotonic(), self.fresh_file(name, ".log")
         if started >= self.deadline:
             return Result(name, "timed out", 0.0, "no time was left to start it", {})
-        print(f"{name} ...", flush=True)
+        print(f"Starting: {name}\n", end="", flush=True)  # one write, as threads share it
         with log.open("w") as stream:
             process = subprocess.Popen(
                 command,
@@ -65,7 +65,6 @@ class Runner:
             _stop(process)
         lines = log.read_text(errors="replace").strip().splitlines()
         summary = "" if status == "passed" or not lines else lines[-1]
-        print(f"{name}: {status}", flush=True)
         return Result(name, status, round(time.monotonic() - started, 1), summary, {})
 
     def _wait(self, process: subprocess.Popen[bytes], until: float) -> Status:

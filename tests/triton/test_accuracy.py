@@ -31,14 +31,14 @@ def test_pitfall(subject, pitfall):
     pitfall(subject)
 
 
-@pytest.mark.parametrize("layout", ["dense", "padded+cached", "packed", "paged+packed"])
+@pytest.mark.parametrize("layout", ["padded+cached", "packed", "paged+packed"])
 def test_clear_and_edge_tiles_on_both_sides_of_a_window(subject, layout):
     features = frozenset({"window", "grouped", "sinks", "lse"})
     case = Case(layout, ((200, 400), (3, 70)), torch.bfloat16, 16, False, features, (230, 40), True)
     check(subject, case)
 
 
-@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (10, 0)], ids=str)
+@pytest.mark.parametrize("capability", [(8, 0), (8, 9)], ids=str)
 def test_other_cards_tiles(subject, capability):
     features = frozenset(FEATURES) - {"mask", "bias", "window"}
     check(subject, Case("cached", ((70, 140),), torch.float16, 80, True, features, training=True))

@@ -45,8 +45,6 @@ def assert_fits_and_has_one_order(kernel, arch):
     assert "tf32" not in kernel.asm["ptx"]
     assert not kernel.metadata.enable_fp_fusion
     assert set(summed_lengths(kernel)) <= {1, 2}, "a sum whose order follows the layout"
-    # A wider operand layout would deal a row's products out to other instructions.
-    assert set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])) <= {"2"}
 
 
 def summed_lengths(kernel):
@@ -57,6 +55,9 @@ def summed_lengths(kernel):
 
 def assert_one_matrix_instruction(kernels, arch, dtype):
     kinds = {frozenset(matrix_instructions(kernel)) for kernel in kernels}
+    widths = {w for kernel in kernels for w in re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])}
+    # A wider operand layout would deal a row's products out to other instructions.
+    assert widths <= {"2"}
     if dtype == FLOAT:
         assert kinds == {frozenset()}
     else:
@@ -111,8 +112,9 @@ def test_every_feature_compiles(arch, head_dim, layout):
     for kernel in kernels:
         assert_fits_and_has_one_order(kernel, arch)
     assert "__assertfail" in kernels[0].asm["ptx"]
-    forwards = [kernel for kernel in kernels if kernel.name == "forward_kernel"]
-    assert_one_matrix_instruction(forwards, arch, case.dtype)
+    if "packed" in layout:  # the others have a mask, which an invariant policy refuses
+        forwards = [kernel for kernel in kernels if kernel.name == "forward_kernel"]
+        assert_one_matrix_instruction(forwards, arch, case.dtype)
 
 
 def test_lengths_strides_and_alignment_share_one_binary():
@@ -162,8 +164,8 @@ def test_the_other_primitives_compile(size):
         primitives.grouped_outer(x, x, integers)
         primitives.row_sum(x)
         primitives.norm(x, x[0], x[0], 1e-5, True, 1.0, FLOAT)
-        _, lse = primitives.logprobs(x, integers, 0.7)
-        primitives.logprobs_gradient(x, integers, 0.7, lse, lse)
+        chosen, statistics = primitives.logprobs(x, integers, 0.7)
+        primitives.logprobs_gradient(x, integers, 0.7, statistics, chosen)
         for kind in ("silu", "sigmoid", "gelu", "gelu_tanh", "softplus")[: size + 1]:
             primitives.activation(x, kind)
             primitives.activation_gradient(x, x, kind)

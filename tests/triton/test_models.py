@@ -20,7 +20,8 @@ SMALL = {
 
 @pytest.fixture(autouse=True)
 def triton_primitives(monkeypatch):
-    monkeypatch.setattr(devices, "primitives", lambda x: primitives)
+    if not ON_GPU:
+        monkeypatch.setattr(devices, "primitives", lambda x: primitives)
 
 
 def tiny(family, dtype, device):

@@ -146,14 +146,14 @@ def test_activations_do_not_overflow(device, kind):
 )
 def test_logprobs(normal, width, dtype):
     logits, grad = 4 * normal(3, width, dtype=dtype), normal(3)
+    logits[2] += 5000  # which would swallow the digits of a log-sum-exp
     logits[1, : width // 2] = -torch.inf
     tokens = torch.tensor([0, width - 1, 7], device=logits.device)
     wide = logits.double().requires_grad_()
     exact = (wide / 0.7).log_softmax(1).gather(1, tokens[:, None])[:, 0]
-    found, lse = primitives.logprobs(logits, tokens, 0.7)
+    found, statistics = primitives.logprobs(logits, tokens, 0.7)
     assert_rounded(found, exact.detach(), torch.float32)
-    assert_rounded(lse, (logits.double() / 0.7).logsumexp(1), torch.float32)
     assert same_bits(primitives.logprobs(misaligned(logits[2:]), tokens[2:], 0.7)[0], found[2:])
     (exact_gradient,) = torch.autograd.grad(exact, wide, grad.double())
-    gradient = primitives.logprobs_gradient(logits, tokens, 0.7, lse, grad)
+    gradient = primitives.logprobs_gradient(logits, tokens, 0.7, statistics, grad)
     assert_rounded(gradient, exact_gradient, dtype)

@@ -1,5 +1,7 @@
 """Activations and their derivatives. Every element goes through the same instructions."""
 
+# mypy: disable-error-code="no-untyped-def"
+
 import triton
 import triton.language as tl
 

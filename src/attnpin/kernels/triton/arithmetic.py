@@ -5,6 +5,8 @@ rows and warps, and the alignment of the inputs. A sum of two numbers has only o
 sums here are trees of such pairs.
 """
 
+# mypy: disable-error-code="no-untyped-def"
+
 import triton
 import triton.language as tl
 

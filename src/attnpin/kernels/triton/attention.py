@@ -171,13 +171,15 @@ def _launch(
             f"{queries} queries and {keys} keys are too many for the triton backend, which "
             f"numbers up to {FAR} in a sequence. Split the call."
         )
+    left, right = (FAR if reach == UNLIMITED else min(reach, FAR) for reach in call.reach)
     sizes = Sizes(
         batch,
         queries,
         keys,
         call.k.shape[-2],
         _group(call),
-        *(FAR if reach == UNLIMITED else min(reach, FAR) for reach in call.reach),
+        left,
+        right,
         0 if index.lookup is None else index.lookup.shape[1],
         *_tile_counts(call, stage, variant),
     )

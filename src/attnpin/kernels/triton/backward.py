@@ -4,6 +4,8 @@ Each recomputes the weights, so that every gradient is summed by one program, in
 no atomics.
 """
 
+# mypy: disable-error-code="no-untyped-def"
+
 import triton
 import triton.language as tl
 

@@ -1,5 +1,7 @@
 """The forward pass. Prefill and decode are this one kernel, with more or fewer rows in a tile."""
 
+# mypy: disable-error-code="no-untyped-def"
+
 import triton
 import triton.language as tl
 

@@ -1,5 +1,7 @@
 """Which queries and keys a program works on. Token numbers are 32-bit; offsets are 64-bit."""
 
+# mypy: disable-error-code="no-untyped-def, attr-defined"
+
 from typing import Any, NamedTuple
 
 import triton

@@ -3,6 +3,8 @@
 Bad values trip an asynchronous assertion, and are clamped so that nothing is read out of bounds.
 """
 
+# mypy: disable-error-code="no-untyped-def"
+
 from typing import Any, NamedTuple
 
 import torch

@@ -3,6 +3,8 @@
 K is never split among programs, so tiles may follow the shape without changing any entry's bits.
 """
 
+# mypy: disable-error-code="no-untyped-def, attr-defined"
+
 import triton
 import triton.language as tl
 

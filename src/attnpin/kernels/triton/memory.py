@@ -1,5 +1,7 @@
 """Loads and stores of tiles. What is not valid is never read, so its NaNs reach nothing."""
 
+# mypy: disable-error-code="no-untyped-def"
+
 import triton
 import triton.language as tl
 

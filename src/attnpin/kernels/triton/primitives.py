@@ -117,16 +117,17 @@ def activation_gradient(x: Tensor, grad: Tensor, kind: Activation) -> Tensor:
 
 
 def logprobs(logits_RV: Tensor, tokens_R: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    out, lse = (logits_RV.new_empty(len(logits_RV), dtype=torch.float32) for _ in range(2))
-    tensors = (tokens_R.contiguous(), out, lse)
+    out = logits_RV.new_empty(len(logits_RV), dtype=torch.float32)
+    statistics = out.new_empty(len(out), 2)
+    tensors = (tokens_R.contiguous(), out, statistics)
     _each_row(rows.logprobs_kernel, logits_RV, tensors, float(temperature), debug=True)
-    return out, lse
+    return out, statistics
 
 
 def logprobs_gradient(
-    logits_RV: Tensor, tokens_R: Tensor, temperature: float, lse_R: Tensor, grad_R: Tensor
+    logits_RV: Tensor, tokens_R: Tensor, temperature: float, statistics: Tensor, grad_R: Tensor
 ) -> Tensor:
     out = logits_RV.new_empty(logits_RV.shape)
-    tensors = (tokens_R.contiguous(), lse_R.contiguous(), grad_R.contiguous(), out)
+    tensors = (tokens_R.contiguous(), statistics.contiguous(), grad_R.contiguous(), out)
     _each_row(rows.logprobs_gradient_kernel, logits_RV, tensors, float(temperature))
     return out

@@ -4,6 +4,8 @@ A row is read in chunks whose size follows its length alone. Chunks are added la
 left to right, and the lanes are then folded in a fixed tree.
 """
 
+# mypy: disable-error-code="no-untyped-def"
+
 import triton
 import triton.language as tl
 
@@ -65,7 +67,12 @@ def norm_kernel(
 
 
 @triton.jit
-def logprobs_kernel(logits, tokens, out, lse, strides, N, temperature, CHUNK: tl.constexpr):
+def _pair(statistics):
+    return statistics + tl.program_id(0).to(tl.int64) * 2
+
+
+@triton.jit
+def logprobs_kernel(logits, tokens, out, statistics, strides, N, temperature, CHUNK: tl.constexpr):
     row = _row(logits, strides)
     token = tl.load(tokens + tl.program_id(0))
     known = (token >= 0) & (token < N)
@@ -82,21 +89,22 @@ def logprobs_kernel(logits, tokens, out, lse, strides, N, temperature, CHUNK: tl
     log_total = tl.log(_fold(lanes))
     chosen = tl.load(row + token * strides[1], known, float("nan")).to(tl.float32)
     tl.store(out + tl.program_id(0), (chosen - top) * coldness - log_total)
-    tl.store(lse + tl.program_id(0), tl.fma(top, coldness, log_total))
+    tl.store(_pair(statistics), top)
+    tl.store(_pair(statistics) + 1, log_total)
 
 
 @triton.jit
 def logprobs_gradient_kernel(
-    logits, tokens, lse, grad, out, strides, N, temperature, CHUNK: tl.constexpr
+    logits, tokens, statistics, grad, out, strides, N, temperature, CHUNK: tl.constexpr
 ):
     row = _row(logits, strides)
     token = tl.load(tokens + tl.program_id(0))
-    shift = tl.load(lse + tl.program_id(0))
+    top, log_total = tl.load(_pair(statistics)), tl.load(_pair(statistics) + 1)
     coldness = tl.div_rn(1.0, temperature)
     factor = tl.load(grad + tl.program_id(0)).to(tl.float32) * coldness
     out += tl.program_id(0).to(tl.int64) * N
     for start in range(0, N, CHUNK):
         column = start + tl.arange(0, CHUNK)
-        chances = tl.exp(tl.fma(_load(row, strides[1], column, N, 0.0), coldness, -shift))
+        chances = tl.exp(tl.fma(_load(row, strides[1], column, N, 0.0) - top, coldness, -log_total))
         gradient = (tl.where(column == token, 1.0, 0.0) - chances) * factor
         tl.store(out + column, gradient.to(out.dtype.element_ty), column < N)

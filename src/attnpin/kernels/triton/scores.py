@@ -1,5 +1,7 @@
 """From dot products to scores and weights, alike in the forward and the backward pass."""
 
+# mypy: disable-error-code="no-untyped-def"
+
 import triton
 import triton.language as tl
 

@@ -1,7 +1,7 @@
 """Tile sizes, fixed per kind of card, dtype and head dimension. Nothing is tuned at run time.
 
-The forward's key tile is the only entry that affects output bits: changing one means raising the
-numerics version. Prefill and decode share it by construction.
+Key tiles of the forward pass, and all tiles of the backward, affect bits: changing one means
+raising the numerics version. Prefill and decode share their key tile by construction.
 """
 
 from typing import Literal, NamedTuple
