@@ -25,7 +25,7 @@ struct Attention {
 
 struct AttentionGradients {
   Tensor out, lse;  // given; lse is optional
-  Tensor q, k, v;   // float32, zeroed by the caller
+  Tensor q, k, v;   // float32, contiguous
   Tensor sinks;     // [B, H, Q] float32, each row's share
 };
 

@@ -80,11 +80,19 @@ using View = nb::handle;
 
 Context context(Set set, int threads) { return {threads < 1 ? 1 : threads, set.bf16_pairs}; }
 
+// For a contiguous result.
+void prepare(const Tensor& result) {
+  i64 bytes = width(result.dtype);
+  for (int dim = 0; dim < result.ndim; ++dim) bytes *= result.size[dim];
+  advise_huge_pages(result.data, bytes);
+}
+
 void attention(Set set, int threads, nb::tuple inputs, nb::tuple settings, View out, View lse,
                View statistics) {
   const Attention call = attention_call(inputs, settings, out, lse, statistics);
   const nb::gil_scoped_release unlocked;
   check(call);
+  prepare(call.out);
   set.kernels->attention(context(set, threads), call, Planner(call).plan());
 }
 
@@ -96,12 +104,14 @@ void attention_backward(Set set, int threads, nb::tuple inputs, nb::tuple settin
                                 batched(dk, 4),   batched(dv, 4),   batched(dsinks, 3)};
   const nb::gil_scoped_release unlocked;
   check(call, grad);
+  for (const Tensor* sums : {&grad.q, &grad.k, &grad.v}) prepare(*sums);
   set.kernels->attention_backward(context(set, threads), call, Planner(call).plan(), grad);
 }
 
 void multiply(Set set, int threads, const Matmul& call) {
   const nb::gil_scoped_release unlocked;
   check(call);
+  prepare(call.out);
   set.kernels->matmul(context(set, threads), call);
 }
 
@@ -161,6 +171,7 @@ void logprobs_backward(Set set, int threads, View logits, View tokens, float tem
   require_float32(grad, "the gradient", {call.logits.size[0]});
   require_rows(out, "out", {call.logits.size[0], call.logits.size[1]});
   require(out.dtype == call.logits.dtype, "out must have the dtype of logits");
+  prepare(out);
   set.kernels->logprobs_backward(context(set, threads), call, grad, out);
 }
 

@@ -1,6 +1,7 @@
 #include "runtime.h"
 
 #include <pthread.h>
+#include <sys/mman.h>
 
 #include <atomic>
 #include <cstdlib>
@@ -77,6 +78,16 @@ KernelScope::~KernelScope() {
     if (block.bytes > kLargestKeptBlock) block = Block{};
 }
 
+void advise_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] i64 bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr i64 kHugePage = i64{2} << 20;
+  if (bytes < 2 * kHugePage) return;
+  const i64 address = reinterpret_cast<std::intptr_t>(memory), first = round_up(address, kHugePage);
+  madvise(reinterpret_cast<void*>(first), (address + bytes - first) / kHugePage * kHugePage,
+          MADV_HUGEPAGE);
+#endif
+}
+
 Scratch::Scratch(i64 count, i64 item_bytes) {
   ThreadState& thread = state;
   if (thread.in_use == thread.blocks.size()) thread.blocks.emplace_back();
@@ -87,6 +98,7 @@ Scratch::Scratch(i64 count, i64 item_bytes) {
     block = Block{};
     void* memory = nullptr;
     if (posix_memalign(&memory, kCacheLine, bytes) != 0) throw std::bad_alloc();
+    advise_huge_pages(memory, bytes);
     block.memory.reset(memory);
     block.bytes = bytes;
   }

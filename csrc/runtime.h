@@ -34,6 +34,10 @@ class KernelScope {
   std::uint64_t saved_mode_;
 };
 
+// Asks Linux to back large memory that is about to be filled with huge pages, as NumPy does.
+// Faulting in fresh small pages can take as long as the attention that fills them.
+void advise_huge_pages(void* memory, i64 bytes);
+
 // Uninitialised memory, aligned to a cache line, from a stack that each thread keeps between
 // calls: fresh pages would cost a small call more than its arithmetic.
 class Scratch {

@@ -37,9 +37,11 @@ bool contiguous_along(const Tensor& x, int dim) {
   return x.stride[dim] == width(x.dtype) || x.size[dim] <= 1;
 }
 
-void require_float32_rows(const Tensor& x, const char* name, const Tensor& like) {
+void require_sums(const Tensor& x, const char* name, const Tensor& like) {
   require_rows(x, name, {like.size[0], like.size[1], like.size[2], like.size[3]});
   require_of(name, x.dtype == DType::f32, "must be float32");
+  for (i64 dim = 3, bytes = 4; dim >= 0 && x.data; bytes *= x.size[dim--])
+    require_of(name, x.size[dim] == 1 || x.stride[dim] == bytes, "must be contiguous");
 }
 
 i64 check_layout(const Attention& call) {
@@ -115,9 +117,9 @@ void check(const Attention& call, const AttentionGradients& grad) {
   require(grad.out.dtype == call.q.dtype, "the gradient of out must have q's dtype");
   if (grad.lse) require_float32(grad.lse, "the gradient of lse", {b, h, q});
   if (grad.sinks) require_float32(grad.sinks, "the gradient of sinks", {b, h, q});
-  require_float32_rows(grad.q, "the gradient of q", call.q);
-  require_float32_rows(grad.k, "the gradient of k", call.k);
-  require_float32_rows(grad.v, "the gradient of v", call.v);
+  require_sums(grad.q, "the gradient of q", call.q);
+  require_sums(grad.k, "the gradient of k", call.k);
+  require_sums(grad.v, "the gradient of v", call.v);
 }
 
 void check(const Matmul& call) {

@@ -191,6 +191,15 @@ inline float prepare_row(const Backward& pass, const Row& row) {
   return delta;
 }
 
+inline void clear(int threads, const Tensor& sums) {
+  constexpr i64 kShare = 2 << 20;
+  const Range bytes{0, 4 * sums.size[0] * sums.size[1] * sums.size[2] * sums.size[3]};
+  const i64 share = min(kShare, max(1 << 16, ceil_div(bytes.end, threads)));
+  parallel_for(threads, ceil_div(bytes.end, share), [&](i64 task) {
+    std::memset(sums.data + task * share, 0, bytes.piece(task, share).size());
+  });
+}
+
 // A head with a large share of the work is cut into parts by parts cells. A cell waits for the
 // one with the next rows and the one with the previous keys, so each diagonal runs in parallel.
 inline i64 parts_of(const Head& head, double work, int threads) {
@@ -213,6 +222,7 @@ inline void attention_backward(const Context& context, const Attention& call, co
   const int threads = work < kSerialWork ? 1 : context.threads;
   const i64 queries = call.q.size[1], heads = call.q.size[2], kv_heads = call.k.size[2];
   const Range tokens{0, call.q.size[0] * queries};
+  clear(threads, grad.q), clear(threads, grad.k), clear(threads, grad.v);
   const Scratch deltas(tokens.size() * heads);
   const Backward pass{context, call, grad, deltas.data()};
   parallel_for(threads, ceil_div(tokens.size(), 64), [&](i64 task) {

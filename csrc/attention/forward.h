@@ -39,15 +39,17 @@ inline i64 band_rows(const Head& head, double work, int threads) {
   return ceil_div(blocks, max(ceil_div(blocks, 16), for_threads)) * kBlockRows;
 }
 
-inline void attention(const Context& context, const Attention& call, const Plan& plan) {
-  const KernelScope scope;
-  const i64 kv_heads = call.k.size[2], group = call.q.size[2] / kv_heads;
-  for (i64 i = 0; i < plan.idle_count; ++i)
+inline void finish_idle(const Attention& call, const Plan& plan, Range some) {
+  for (i64 i = some.begin; i < some.end; ++i)
     for (i64 h = 0; h < call.q.size[2]; ++h) {
       const Row row{plan.idle[i].batch, plan.idle[i].slot, h, 0};
       finish_row(call, row, top_score(call, row, -kInfinity), 0.0f, nullptr);
     }
+}
 
+inline void attention(const Context& context, const Attention& call, const Plan& plan) {
+  const KernelScope scope;
+  const i64 kv_heads = call.k.size[2], group = call.q.size[2] / kv_heads;
   const double work = total_work(call, plan);
   const int threads = work < kSerialWork ? 1 : context.threads;
   const i64 together = heads_per_decode(call, plan, threads);
@@ -73,24 +75,29 @@ inline void attention(const Context& context, const Attention& call, const Plan&
   const bool share_each =
       only_decoding && tasks < threads && work > 8 * kSerialWork * double(tasks);
 
-  parallel_for(share_each ? 1 : threads, tasks, [&](i64 task) {
-    i64 s = 0;
-    for (i64 last = plan.count - 1; s < last;) {
-      const i64 middle = (s + last) / 2;
-      ends[middle] > task ? last = middle : s = middle + 1;
-    }
-    const Sequence& sequence = plan.sequences[s];
-    const Range rows{0, sequence.queries * group};
-    task -= s > 0 ? ends[s - 1] : 0;
-    if (rows.size() <= kFewRows)
-      return Decode(Head{call, sequence, task * together}, together, rows)
-          .run(share_each ? threads : 1);
-    // Later bands first: under a causal mask they take longest.
-    const i64 length = band_rows(Head{call, sequence, 0}, work, threads);
-    const i64 bands = ceil_div(rows.size(), length);
-    prefill(context, Head{call, sequence, task % kv_heads},
-            rows.piece(bands - 1 - task / kv_heads, length), budget);
-  });
+  // Padding goes last, where it fills the time that threads would wait for the slowest.
+  constexpr i64 kIdleShare = 128;
+  parallel_for(
+      share_each ? 1 : threads, tasks + ceil_div(plan.idle_count, kIdleShare), [&](i64 task) {
+        if (task >= tasks)
+          return finish_idle(call, plan, Range{0, plan.idle_count}.piece(task - tasks, kIdleShare));
+        i64 s = 0;
+        for (i64 last = plan.count - 1; s < last;) {
+          const i64 middle = (s + last) / 2;
+          ends[middle] > task ? last = middle : s = middle + 1;
+        }
+        const Sequence& sequence = plan.sequences[s];
+        const Range rows{0, sequence.queries * group};
+        task -= s > 0 ? ends[s - 1] : 0;
+        if (rows.size() <= kFewRows)
+          return Decode(Head{call, sequence, task * together}, together, rows)
+              .run(share_each ? threads : 1);
+        // Later bands first: under a causal mask they take longest.
+        const i64 length = band_rows(Head{call, sequence, 0}, work, threads);
+        const i64 bands = ceil_div(rows.size(), length);
+        prefill(context, Head{call, sequence, task % kv_heads},
+                rows.piece(bands - 1 - task / kv_heads, length), budget);
+      });
 }
 
 }  // namespace attnpin::ATTNPIN_ISA

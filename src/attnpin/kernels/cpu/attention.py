@@ -83,7 +83,7 @@ def _gradients(
         out, _, unrounded, statistics = _forward(*inputs, False, True)
         out = out if q.dtype == torch.float32 else unrounded
     tensors, dout = _for_core(inputs[:_TENSOR_COUNT]), with_contiguous_rows(dout)
-    sums = [x.new_zeros(x.shape, dtype=torch.float32) for x in (q, k, v)]
+    sums = [x.new_empty(x.shape, dtype=torch.float32) for x in (q, k, v)]
     sink_shares = None if sinks is None else q.new_empty(_row_shape(q), dtype=torch.float32)
     kernels().attention_backward(
         get_num_threads(),
