@@ -1,4 +1,4 @@
-"""GRPO with LoRA on SmolLM2, exactly on-policy: it learns to answer in fewer characters.
+"""GRPO with LoRA on SmolLM2, exactly on-policy, with a reward for short answers.
 
     pip install 'attnpin[trl]'
     python examples/grpo_lora.py

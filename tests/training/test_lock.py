@@ -112,6 +112,7 @@ def test_another_policy_and_other_weights(path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_files_as_other_systems_save_them(tmp_path, encoding):
     text = VERSION_1.read_text().replace("{", '{"note": "für Zoë",', 1).replace("\n", "\r\n")
+    text = text.replace('version": 1,', 'version": 1.0,')
     (tmp_path / "copy").write_bytes(text.encode(encoding))
     assert lock_file.read(tmp_path / "copy") == lock_file.read(VERSION_1)
 

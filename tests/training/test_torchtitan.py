@@ -2,7 +2,10 @@ import copy
 import json
 
 import pytest
+import spmd_types
 import torch
+from spmd_types.checker import typecheck
+from spmd_types.runtime import get_partition_spec
 from support.oracle import oracle
 from torch.nn.attention import current_flash_attention_impl
 from torchtitan.config.override import OverrideConfig, apply_overrides
@@ -95,6 +98,20 @@ def test_windows_and_the_lse_that_sinks_use(window, packed):
     keywords = {"cu_seqlens_q": MASKS.cu_seq_q, "window_size": window, "scale": 0.3}
     expected = oracle(*flat, sinks=sinks, **keywords).float()
     torch.testing.assert_close(found, expected if packed else expected.unflatten(0, (2, 19)))
+
+
+def test_results_are_sharded_as_the_queries_are():
+    module, inputs = PinnedAttention.Config().build(), qkv()
+    with spmd_types.set_current_mesh({"tp": spmd_types.MeshAxis.of(2, 1)}), typecheck(local=False):
+        for x in inputs:
+            spmd_types.assert_type(x, {"tp": spmd_types.S(2)})
+        out, lse = module(*inputs, attention_masks=MASKS, out_transform=lambda *both: both)
+    by_head = tuple(get_partition_spec(inputs[0]))
+    assert by_head[2] is not None
+    assert (tuple(get_partition_spec(out)), tuple(get_partition_spec(lse))) == (
+        by_head,
+        by_head[:3],
+    )
 
 
 def test_it_compiles_whole():

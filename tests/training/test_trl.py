@@ -104,6 +104,30 @@ def test_logprobs_entropies_and_gradients_are_those_of_trl_within_rounding(tmp_p
     torch.testing.assert_close(figures(), stock, rtol=1e-3, atol=1e-3)
 
 
+def test_a_rollout_function_of_ones_own_is_checked(tmp_path):
+    def draw(prompts, trainer):
+        batch = trainer.processing_class(prompts, padding=True, return_tensors="pt")
+        drawn = attnpin.rollout(trainer.model, **batch, max_new_tokens=3, temperature=0.8)
+        return {
+            "prompt_ids": trainer.processing_class(prompts)["input_ids"],
+            "completion_ids": drawn.input_ids[:, -3:].tolist(),
+            "logprobs": drawn.logprobs[:, -3:].tolist(),
+            "env_mask": drawn.completion_mask[:, -3:].int().tolist(),
+        }
+
+    with pytest.warns(UserWarning, match="experimental"):
+        trainer = grpo_trainer(tiny(), tmp_path, trainer_keywords={"rollout_func": draw})
+    train_exactly(trainer)
+
+
+def test_a_resumed_run_ends_with_the_same_weights(tmp_path):
+    settings = {"max_steps": 3, "save_strategy": "steps", "save_steps": 1}
+    expected = train_exactly(grpo_trainer(tiny(), tmp_path, LORA, **settings))
+    resumed = attach(grpo_trainer(tiny(), tmp_path, LORA, **settings))
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+    assert_same_tensors(weights(resumed), expected)
+
+
 def test_without_the_guarantee_the_gap_is_measured(tmp_path):
     trainer = grpo_trainer(attnpin.pin(tiny(), "sdpa"), tmp_path, max_steps=1)
     with pytest.raises(attnpin.InvarianceError, match="without invariant=True"):

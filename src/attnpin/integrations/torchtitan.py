@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 try:
-    import spmd_types
-    from spmd_types.runtime import get_partition_spec
+    import spmd_types  # type: ignore[import-untyped]
+    from spmd_types.runtime import get_partition_spec  # type: ignore[import-untyped]
     from torchtitan.config.override import derive, override
     from torchtitan.distributed.utils import is_in_batch_invariant_mode
     from torchtitan.models.common.attention import FlexAttention, VarlenAttention, VarlenMetadata

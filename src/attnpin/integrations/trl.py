@@ -129,7 +129,7 @@ class _Attachment:
         self.trainer = trainer
         self.trainers_batch = trainer._generate_and_score_completions
         self.trainers_loss = trainer._compute_loss
-        self.latest_BC: Tensor | None = None  # what the last scoring pass gave
+        self.latest_BC = torch.empty(0, 0)  # what the last scoring pass gave
         self.sampled_at = {"train": 0, "eval": 0}  # optimizer steps
         self.counts: dict[str, list[float]] = {}  # identical and compared since the last log
 

@@ -137,7 +137,7 @@ def _decode(data: bytes) -> Any:
     if not text.strip():
         raise ValueError(f"is empty. {_REWRITE}")
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
+        return json.loads(text, object_pairs_hook=_without_repeats, parse_float=_number)
     except json.JSONDecodeError as error:
         opened = text.lstrip().startswith("{") and text.count("{") > text.count("}")
         raise ValueError(
@@ -146,6 +146,11 @@ def _decode(data: bytes) -> Any:
         ) from None
     except RecursionError:
         raise ValueError("is nested too deeply to be one. Check the path.") from None
+
+
+def _number(text: str) -> float:
+    """To JSON, and to programs that rewrite it, 1.0 is 1."""
+    return int(float(text)) if float(text).is_integer() else float(text)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

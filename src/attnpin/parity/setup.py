@@ -18,13 +18,16 @@ def setup_of(model: nn.Module) -> dict[str, Any]:
     from attnpin.integrations.rollouts.wrappers import compute_dtype
     from attnpin.integrations.transformers.state import backend_of, policy_of
 
-    backend, policy = backend_of(model), policy_of(model)
-    assert policy is not None  # or backend_of would have raised
+    policy = policy_of(model)
+    if policy is None:
+        raise ValueError(f"This {type(model).__name__} is not pinned. Call attnpin.pin first.")
+    dtype = compute_dtype(model)
+    backend = backend_of(model, dtype)
     return {
         "policy": policy.policy,
         "backend": backend,
         "backend_version": installation(BACKENDS[backend]).version,
-        "dtype": show(compute_dtype(model)),
+        "dtype": show(dtype),
         **machine_of(model),
         "transformers_version": import_module("transformers").__version__,
     }
@@ -42,7 +45,7 @@ def machine_of(model: nn.Module) -> dict[str, Any]:
 
 def flatten(fields: dict[str, Any]) -> dict[str, str]:
     """Each value as it is shown and compared, with nested ones under dotted names."""
-    flat = {}
+    flat: dict[str, str] = {}
     for name, value in fields.items():
         if isinstance(value, dict):
             flat |= flatten({f"{name}.{key}": inner for key, inner in value.items()})
