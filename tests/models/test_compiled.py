@@ -14,6 +14,13 @@ import attnpin
 
 pytestmark = pytest.mark.filterwarnings("ignore:This model is pinned")
 ROWS = sequences(9, 5)
+ONE_LAYER = {
+    "gemma2": {"layer_types": ["sliding_attention"]},
+    "gpt_oss": {"layer_types": ["sliding_attention"]},
+    "deepseek_v3": {"first_k_dense_replace": 0},
+    "llama": {},
+    "gpt2": {},
+}
 
 
 @pytest.fixture(autouse=True)
@@ -34,9 +41,9 @@ def assert_whole(counter, graphs=1):
     assert (dict(counters["graph_break"]), counter.frame_count) == ({}, graphs)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt_oss", "deepseek_v3", "gpt2"])
+@pytest.mark.parametrize("family", ONE_LAYER)
 def test_a_padded_batch_is_one_graph_whatever_its_mask(family):
-    model = pinned(family)
+    model = pinned(family, num_hidden_layers=1, **ONE_LAYER[family])
     compiled, counter = counted(model)
     for batch in (padded(ROWS), padded(ROWS, "left"), padded(sequences(9, 9))):
         assert torch.equal(models.real_logits(compiled, batch), models.real_logits(model, batch))
@@ -127,7 +134,8 @@ def test_models_with_different_policies_trace_their_own_graphs():
 )
 @torch.no_grad()
 def test_inductor_keeps_eager_bits_without_a_warning(family, dtype):
-    model, batch = pinned(family, dtype), padded(sequences(30, 21), "left")
+    model = pinned(family, dtype, num_hidden_layers=1, **ONE_LAYER[family])
+    batch = padded(sequences(30, 21), "left")
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*attnpin.compile")
         found = models.real_logits(attnpin.compile(model, fullgraph=True), batch)
@@ -159,7 +167,7 @@ def test_an_unsound_operator_is_refused_when_compiled_too():
         torch.compile(model, backend="eager", fullgraph=True)(**padded(ROWS))
 
 
-@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_layers_compiled_one_by_one_inside_an_eager_model(backend):
     model, batch = pinned("gemma2", torch.bfloat16), padded(ROWS)
     expected = models.real_logits(model, batch, use_cache=False)

@@ -31,6 +31,14 @@ def test_pinned_model_passes_verify(family, dtype, lora):
     assert len(result.checks) == 8
 
 
+@pytest.mark.parametrize("family", ["phi3", "gpt_neox", "opt", "mixtral", "cohere", "granitemoe"])
+def test_families_that_were_not_designed_for(family):
+    model, batch = tiny(family, head_dim=18), padded(sequences(9, 5))
+    expected = models.real_logits(model, batch)
+    assert attnpin.verify(attnpin.pin(model, INVARIANT)).ok
+    torch.testing.assert_close(models.real_logits(model, batch), expected, atol=2e-5, rtol=1e-4)
+
+
 @each_family
 def test_stock_model_fails_verify(family):
     assert not attnpin.verify(tiny(family)).ok

@@ -15,6 +15,7 @@ from support.models import INVARIANT, alone, padded, pinned, sequences, tiny
 from torch.utils.checkpoint import checkpoint
 
 import attnpin
+from attnpin.integrations.transformers.entries import LAST_HIDDEN
 from attnpin.integrations.transformers.mode import InvariantMode
 from attnpin.integrations.transformers.state import backend_of, policy_of
 
@@ -165,6 +166,13 @@ def test_checkpointing_covers_a_layers_own_code(reentrant):
     expected = models.gradients(attnpin.pin(model, INVARIANT).train(), BATCH)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     models.assert_same_tensors(models.gradients(model, BATCH), expected)
+
+
+def test_the_last_hidden_state_can_be_had_without_hooks():
+    model = pinned()
+    (hidden,) = model(**BATCH, **{LAST_HIDDEN: True}).hidden_states
+    assert torch.equal(hidden, model.model(**BATCH).last_hidden_state)
+    assert not any(module._forward_hooks for module in model.modules())
 
 
 def test_a_part_of_the_model_is_invariant_when_called_directly():

@@ -58,6 +58,8 @@ def test_a_compiled_training_pass_equals_eager_sampling(dtype):
     rows, sampled = models.sample(model, prompts(SMOLLM2), STEPS)
     trained = models.rescore(attnpin.compile(model.train(), fullgraph=True), rows, STEPS)
     assert torch.equal(trained.float(), sampled)
+    if dtype != torch.float32:
+        return  # compiling the backward pass doubles the time, and float32 tests it more finely
 
     weight = model.model.layers[0].self_attn.q_proj.weight
     found, expected = (

@@ -209,6 +209,11 @@ def test_generate_batch_is_refused_and_leaves_the_pin_in_place():
     models.assert_sampling_equals_training(model)
 
 
+def test_a_model_that_computes_on_its_dense_mask_is_told_so():
+    with pytest.raises(attnpin.BackendError, match=r"DogeModel.*dense attention mask"):
+        attnpin.pin(tiny("doge"), "native")(**BATCH)
+
+
 def test_attention_weights_are_refused_not_dropped():
     with pytest.raises(ValueError, match="output_attentions"):
         pinned()(**BATCH, output_attentions=True)

@@ -51,11 +51,10 @@ def tokenize(tokenizer: Any, prompts: list[Prompt], model: Any, new_tokens: int)
     longest = getattr(config, "max_position_embeddings", None)
     rows = []
     for number, prompt in enumerate(prompts, 1):
-        if isinstance(prompt, str):
-            ids = tokenizer(prompt)["input_ids"]
-        else:
-            chat = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
-            ids = tokenizer(chat, add_special_tokens=False)["input_ids"]
+        try:
+            ids = _encode(tokenizer, prompt)
+        except Exception as error:  # a chat template may raise anything
+            raise ValueError(f"The tokenizer can't take prompt {number}: {error}") from error
         if not ids or max(ids) >= config.vocab_size:
             raise ValueError(
                 f"The tokenizer turns prompt {number} into {ids[:8]}, which the model, with "
@@ -68,6 +67,13 @@ def tokenize(tokenizer: Any, prompts: list[Prompt], model: Any, new_tokens: int)
             )
         rows.append(torch.tensor(ids, device=model.device))
     return rows
+
+
+def _encode(tokenizer: Any, prompt: Prompt) -> list[int]:
+    if isinstance(prompt, str):
+        return tokenizer(prompt)["input_ids"]
+    chat = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+    return tokenizer(chat, add_special_tokens=False)["input_ids"]
 
 
 def _load(loader: Any, what: str, name: str, **options: Any) -> Any:

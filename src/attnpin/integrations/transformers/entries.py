@@ -10,11 +10,16 @@ from transformers import PreTrainedModel
 
 from attnpin.integrations.transformers import inputs
 from attnpin.integrations.transformers.forwards import Guard, this_thread
+from attnpin.integrations.transformers.masks import Visibility
 from attnpin.integrations.transformers.refusals import check_cache
+from attnpin.records.errors import BackendError, InvarianceError
 
 if TYPE_CHECKING:
     from attnpin.integrations.transformers.state import Pin
 
+# A keyword that asks for the decoder's output as the only `hidden_states`. transformers' own way
+# leaves hooks on every layer, after which the model can't be pickled.
+LAST_HIDDEN = "attnpin_last_hidden"
 _LOSS_TARGETS = ("labels", "shift_labels", "start_positions")
 
 
@@ -66,17 +71,29 @@ class Entry(Guard):
         if self.habits is not None and not args:
             with torch._C.DisableTorchFunction():
                 inputs.complete(kwargs, self.habits, self.pin.policy.invariant)
-        if not self.pin.policy.invariant:
-            output = self.original(*args, **kwargs)
-        elif is_compiling() or this_thread.idle is not None:
-            output = self._guarded(args, kwargs)
-        else:
-            output = self._begin(args, kwargs)
+        keep_last = self.habits is not None and kwargs.pop(LAST_HIDDEN, False)
+        output = self._guarded(args, kwargs) if is_compiling() else self._eager(args, kwargs)
+        if keep_last:
+            output["hidden_states"] = (output[0],)
+        return output
+
+    def _eager(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        begins = self.pin.policy.invariant and this_thread.idle is None
+        try:
+            output = self._begin(args, kwargs) if begins else self._guarded(args, kwargs)
+        except AttributeError as error:
+            if not isinstance(error.obj, Visibility):
+                raise
+            raise (InvarianceError if self.pin.policy.invariant else BackendError)(
+                f"{self.label} does arithmetic of its own on the dense attention mask, which a "
+                "pinned model doesn't build. It can't be pinned: call attnpin.unpin(model)."
+            ) from error
         inputs.note_documents(kwargs, output)
         return output
 
     def _guarded(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not is_compiling() and self in (this_thread.idle or ()):
+        idle = not is_compiling() and self in (this_thread.idle or ())
+        if idle or not self.pin.policy.invariant:
             return self.original(*args, **kwargs)
         return self.watch(self.original, args, kwargs, lenient=self._computes_loss(kwargs))
 

@@ -63,7 +63,7 @@ def complete(arguments: dict[str, Any], habits: Habits, invariant: bool) -> None
 
 def note_documents(arguments: dict[str, Any], output: Any) -> None:
     """Mark a cache that packed documents were written to, so that nothing is decoded from it."""
-    if documents.KEYWORD not in arguments or torch.compiler.is_compiling():
+    if documents.KEYWORD not in arguments:
         return
     for value in output.values() if isinstance(output, dict) else output:
         if hasattr(value, "get_seq_length"):
