@@ -9,7 +9,7 @@ from support.oracle import assert_accurate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnpin
-from attnpin.backends import reference
+from attnpin.backends.reference import blocks
 
 attend = partial(attnpin.attention, policy="reference")
 EVERYTHING = frozenset({*FEATURES, "bias gradient", "alibi_slopes gradient"})
@@ -18,7 +18,7 @@ EVERYTHING = frozenset({*FEATURES, "bias gradient", "alibi_slopes gradient"})
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("seed", range(3))
 def test_float64_is_exact_across_blocks(monkeypatch, layout, seed):
-    monkeypatch.setattr(reference, "SCORES_PER_BLOCK", 200)
+    monkeypatch.setattr(blocks, "SCORES_PER_BLOCK", 200)
     lengths = ((9, 11), (7, 3), (0, 2))
     case = Case(layout, lengths, torch.float64, features=EVERYTHING, training=True, seed=seed)
     q, k, v, keywords = case.build()
@@ -32,7 +32,7 @@ def test_packed_tokens_without_reading_their_boundaries(monkeypatch, layout):
     def one_span(problem):
         yield 0, problem.q_BHQD.shape[2], slice(0, problem.k_BGKD.shape[2])
 
-    monkeypatch.setattr(reference.Problem, "spans", one_span)
+    monkeypatch.setattr(blocks.Problem, "spans", one_span)
     for seed in range(3):
         case = Case(layout, ((5, 7), (0, 2), (4, 3)), features=EVERYTHING, training=True, seed=seed)
         q, k, v, keywords = case.build()
@@ -47,7 +47,7 @@ def test_results_may_be_changed_in_place():
 
 
 def test_first_and_second_derivatives_with_dropout(monkeypatch):
-    monkeypatch.setattr(reference, "SCORES_PER_BLOCK", 8)
+    monkeypatch.setattr(blocks, "SCORES_PER_BLOCK", 8)
     generator = torch.Generator().manual_seed(0)
     shapes = [(1, 3, 2, 2), (1, 4, 1, 2), (1, 4, 1, 2), (2,), (3, 4)]
     inputs = [torch.randn(s, dtype=torch.float64, generator=generator) for s in shapes]
@@ -70,7 +70,7 @@ def test_neither_pass_holds_or_saves_all_the_scores(monkeypatch):
             self.size = max(self.size, result.numel() if torch.is_tensor(result) else 0)
             return result
 
-    monkeypatch.setattr(reference, "SCORES_PER_BLOCK", 2**14)
+    monkeypatch.setattr(blocks, "SCORES_PER_BLOCK", 2**14)
     q = torch.randn(1, 512, 2, 4, requires_grad=True)
     saved = []
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x)

@@ -10,7 +10,7 @@ from torch import Tensor
 from attnpin.backends.base import Backend
 from attnpin.backends.registry import BACKENDS
 from attnpin.dispatch import probe, recording
-from attnpin.dispatch.arguments import autocasting
+from attnpin.dispatch.arguments.operands import autocasting
 from attnpin.dispatch.environment import Resolved, warn_once
 from attnpin.dispatch.indices import check_indices
 from attnpin.dispatch.machines import LocalMachine, device_record, installation

@@ -40,8 +40,11 @@ def without_pages(call: Call) -> Call:
     """Copy each sequence's pages into a cache `[B, K, G, D]`. Packed queries stay packed."""
     if call.block_table is None:
         return call
-    pages = call.block_table.clamp(0, call.k.shape[0] - 1)  # unused entries may hold anything
-    k, v = (pool[pages].flatten(1, 2) for pool in (call.k, call.v))
+    pools = call.k, call.v
+    if call.k.shape[0] == 0:  # then no entry is in use, but each still needs a page to point at
+        pools = call.k.new_zeros(1, *call.k.shape[1:]), call.v.new_zeros(1, *call.v.shape[1:])
+    pages = call.block_table.clamp(0, pools[0].shape[0] - 1)  # unused entries may hold anything
+    k, v = (pool[pages].flatten(1, 2) for pool in pools)
     return call._replace(k=k, v=v, block_table=None)
 
 

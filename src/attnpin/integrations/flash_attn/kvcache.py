@@ -7,7 +7,8 @@ from torch import Tensor
 
 from attnpin.dispatch import routing
 from attnpin.dispatch.api import attention
-from attnpin.dispatch.arguments import INDICES, checked_call
+from attnpin.dispatch.arguments import checked_call
+from attnpin.dispatch.arguments.layouts import INDICES
 from attnpin.dispatch.environment import resolve
 from attnpin.dispatch.indices import check_indices
 from attnpin.integrations.flash_attn.functions import window
