@@ -7,7 +7,6 @@ import json
 import os
 import sys
 import traceback
-import warnings
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -39,8 +38,10 @@ def build(lora, family="gemma2", dtype=torch.float32):
     return model.train()
 
 
-def sharded(model, head=None, **options):
+def sharded(model, head=None, checkpointed=False, **options):
     inner = getattr(model, "get_base_model", lambda: model)()
+    if checkpointed:
+        inner.activation_checkpointing_enable()
     for layer in inner.model.layers:
         fully_shard(layer, **options)
     if head == "alone":
@@ -70,12 +71,14 @@ def trains_as_one_process_does(wrap, lora):
     pairs = list(zip(alone.parameters(), model.parameters(), strict=True))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     earlier = None
-    for _ in range(2):
+    for step in range(2):
         drawn, expected = sample(model), [sample(alone, rank) for rank in range(2)]
         assert all(map(torch.equal, drawn, expected[RANK]))
         assert earlier is None or not torch.equal(drawn.logprobs, earlier)
         earlier, values = drawn.logprobs, scored(model, drawn)
         assert torch.equal(values, drawn.logprobs)
+        if step:  # two passes before one backward, as preference losses make
+            values = (values + scored(model, drawn)) / 2
         values.sum().backward()
         (sum(scored(alone, each).sum() for each in expected) / 2).backward()
         optimizer.step()
@@ -160,6 +163,7 @@ WRAPPERS = {
     "ddp, finding unused": partial(DistributedDataParallel, find_unused_parameters=True),
     "fsdp": sharded,
     "fsdp, resharding the root": partial(sharded, reshard_after_forward=True),
+    "fsdp, checkpointed": partial(sharded, checkpointed=True),
     "fsdp, head alone": partial(sharded, head="alone"),
     "fsdp, head with norm": partial(sharded, head="with norm"),
 }
@@ -173,7 +177,7 @@ SCENARIOS = {
 
 def main():
     scoring.CHUNK_TOKENS = 5
-    warnings.filterwarnings("error", "The head of this")
+    scoring.warn_once = pytest.fail  # scoring whole would pass every other check
     distributed.init_process_group("gloo", timeout=timedelta(seconds=240))
     results = {}
     for name, scenario in SCENARIOS.items():

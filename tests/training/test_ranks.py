@@ -16,6 +16,7 @@ WRAPPERS = [
     "ddp, finding unused",
     "fsdp",
     "fsdp, resharding the root",
+    "fsdp, checkpointed",
     "fsdp, head alone",
     "fsdp, head with norm",
 ]

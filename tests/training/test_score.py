@@ -1,3 +1,4 @@
+import pickle
 import warnings
 
 import peft
@@ -146,13 +147,20 @@ def test_a_compiled_model_stays_compiled():
         graphs.append(graph)
         return graph
 
-    expected = attnpin.score(model, **BATCH)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This model is pinned")
         found = attnpin.score(torch.compile(model, backend=count, fullgraph=True), **BATCH)
     assert len(graphs) == 1
+    expected = attnpin.score(model, **BATCH)
     assert torch.equal(found, expected)
     assert_same_tensors(gradients(model, found), gradients(model, expected))
+
+
+def test_a_model_that_has_sampled_and_scored_can_still_be_sent_to_a_worker():
+    model = pinned()
+    attnpin.rollout(model, **BATCH, max_new_tokens=1)
+    expected = attnpin.score(model, **BATCH)
+    assert torch.equal(attnpin.score(pickle.loads(pickle.dumps(model)), **BATCH), expected)
 
 
 def test_a_head_that_cannot_be_run_apart_is_scored_whole_with_a_warning():

@@ -4,7 +4,6 @@ Softcaps and scales live in each model's `forward`, under many names. So that co
 shallow copy of the model whose decoder only hands back what it is given.
 """
 
-import copy
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from attnpin.integrations.rollouts.inputs import is_invariant, takes
-from attnpin.integrations.rollouts.wrappers import is_unit, path_to, without_fsdp_hooks
+from attnpin.integrations.rollouts.wrappers import (
+    is_unit,
+    path_to,
+    shallow_copy,
+    without_fsdp_hooks,
+)
 from attnpin.integrations.transformers.forwards import forward_of
 
 
@@ -40,7 +44,7 @@ class Head:
         weight = next((p for p in self.layer.parameters() if p.is_floating_point()), hidden_RH)
         if weight.element_size() < hidden_RH.element_size():
             hidden_RH = hidden_RH.to(weight.dtype)
-        twin = copy.copy(self.root)
+        twin = shallow_copy(self.root)
         twin._modules = {
             name: self._stand_in(child, hidden_RH[None]) for name, child in twin._modules.items()
         }

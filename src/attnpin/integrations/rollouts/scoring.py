@@ -13,6 +13,8 @@ from attnpin.dispatch.environment import warn_once
 from attnpin.integrations.rollouts.head import Head
 from attnpin.integrations.rollouts.inputs import is_invariant, language_model, real_tokens, takes
 from attnpin.integrations.rollouts.wrappers import as_prepared, gathered
+from attnpin.integrations.transformers.entries import LAST_HIDDEN
+from attnpin.integrations.transformers.state import policy_of
 from attnpin.invariant.logprobs import check_temperature, logprobs
 
 # From `[R, V]` logits and `[R]` tokens to `[R, M]`: M float32 figures for each token.
@@ -20,8 +22,6 @@ Measure = Callable[[Tensor, Tensor], Tensor]
 
 # Each chunk reads the head's weight and writes its gradient, so smaller ones would cost time.
 CHUNK_TOKENS = 256
-# Older releases of transformers can only return every layer's hidden states.
-_LAST_LAYER = [-1] if hasattr(output_capturing, "selected_hidden_states") else True
 
 
 def score(
@@ -97,6 +97,14 @@ def _inputs(root: Any, ids_BS: Tensor, real_BS: Tensor) -> dict[str, Any]:
     return inputs
 
 
+def _asking_for_hidden(root: Any) -> dict[str, Any]:
+    """transformers' own way leaves hooks on every layer, which don't pickle and break a graph."""
+    if policy_of(root) is not None and root._supports_attention_backend:  # it passes keywords on
+        return {LAST_HIDDEN: True}
+    selects = hasattr(output_capturing, "selected_hidden_states")  # older releases give every layer
+    return {"output_hidden_states": [-1] if selects else True}
+
+
 def _in_chunks(
     model: nn.Module,
     root: Any,
@@ -109,7 +117,7 @@ def _in_chunks(
     head = Head(model, root)
     if not takes(root, "logits_to_keep") or head.talks_to_other_ranks():
         return None
-    output = forward(output_hidden_states=_LAST_LAYER, logits_to_keep=1)
+    output = forward(**_asking_for_hidden(root), logits_to_keep=1)
     hidden_BSH = (output.hidden_states or [None])[-1]
 
     def chunk(hidden_RH: Tensor, tokens_R: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Reach a model's parts without going round what DDP, FSDP2 and accelerate do in its forward."""
 
-import copy
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -88,9 +87,16 @@ def reshard(model: nn.Module) -> None:
             module.reshard()  # type: ignore[operator]
 
 
+def shallow_copy(module: nn.Module) -> Any:
+    """`copy.copy` would run the constructor of a module that FSDP2 manages."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _compiled_call_impl=None)  # that would call the original
+    return twin
+
+
 def without_fsdp_hooks(module: nn.Module) -> nn.Module:
     """A view of `module`, with the same weights, whose calls send nothing between ranks."""
-    view = copy.copy(module)
+    view = shallow_copy(module)
     for table in ("_forward_pre_hooks", "_forward_hooks"):
         vars(view)[table] = OrderedDict(
             (key, hook)
