@@ -108,5 +108,10 @@ def _check_pad(values: Tensor, indices: Tensor, batch: int, seqlen: int) -> None
         raise ValueError(
             f"indices is on {indices.device} and values on {values.device}. Move one to the other."
         )
-    if batch < 0 or seqlen < 0:
-        raise ValueError(f"batch is {batch} and seqlen {seqlen}; neither can be negative.")
+    for name, size in (("batch", batch), ("seqlen", seqlen)):
+        if not isinstance(size, (int, torch.SymInt)) and not hasattr(size, "__index__"):
+            raise TypeError(
+                f"{name} is {size!r}; it must be an int, the size that unpad was given."
+            )
+        if size < 0:
+            raise ValueError(f"{name} is {size}; a size can't be negative.")

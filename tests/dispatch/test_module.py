@@ -26,6 +26,21 @@ def test_forward_overrides_the_defaults(qkv):
     ]
 
 
+@pytest.mark.parametrize(
+    "default", [{"window_size": 4}, {"scale": "x"}, {"dropout_p": 2}, {"sinks": [0.0]}]
+)
+def test_a_bad_default_is_refused_when_the_module_is_built(default):
+    with pytest.raises((TypeError, ValueError), match=next(iter(default))):
+        attnpin.Attention(**default)
+
+
+def test_a_warning_blames_the_callers_line(monkeypatch, qkv):
+    monkeypatch.setenv("NVTE_FUSED_ATTN", "perhaps")
+    with pytest.warns(UserWarning, match="perhaps") as caught:
+        attnpin.Attention("native")(*qkv)
+    assert caught[0].filename == __file__
+
+
 def test_tensor_defaults_belong_to_the_module(qkv):
     sinks = torch.nn.Parameter(torch.zeros(4))
     module = attnpin.Attention(sinks=sinks, alibi_slopes=torch.ones(4))

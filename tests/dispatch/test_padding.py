@@ -76,3 +76,9 @@ def test_torchs_deterministic_mode_accepts_both(torch_determinism):
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("batch", [None, 2.0, "2"])
+def test_pad_names_a_size_that_is_no_int(batch):
+    with pytest.raises(TypeError, match=f"batch is {batch!r}"):
+        attnpin.pad(torch.ones(3), torch.arange(3), batch, 5)

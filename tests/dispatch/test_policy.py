@@ -143,3 +143,18 @@ def test_a_module_reads_the_environment_once_and_a_bare_call_every_time(monkeypa
         module(*qkv)
         attnpin.attention(*qkv)
     assert [call.backend for call in calls] == ["reference", "native"]
+
+
+@pytest.mark.parametrize("names", ["'fa2', 'sdpa'", "fa2 sdpa", '"FA2,sdpa,"'])
+def test_a_variable_may_list_names_with_quotes_or_spaces(monkeypatch, names):
+    monkeypatch.setenv("ATTNPIN_BACKEND", names)
+    assert attnpin.Attention().policy.backend == ("flash2", "sdpa")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("flash_attn", "flash"), ("flash-attn-3", "flash3"), ("FlexAttention", "flex")],
+)
+def test_a_suggestion_invents_no_generation(typed, meant):
+    with pytest.raises(ValueError, match=f"Did you mean '{meant}'"):
+        attnpin.Policy(typed)

@@ -78,3 +78,9 @@ def test_neither_pass_holds_or_saves_all_the_scores(monkeypatch):
         attend(q, q, q, causal=True).sum().backward()
     assert largest.size == 2**14
     assert sum(x.numel() for x in saved) == 3 * q.numel()
+
+
+def test_vmap_gives_each_samples_gradient():
+    q = torch.randn(3, 1, 5, 2, 4)
+    gradient = torch.func.grad(lambda x: attend(x, x, x, causal=True).square().sum())
+    torch.testing.assert_close(torch.vmap(gradient)(q), torch.stack([gradient(x) for x in q]))

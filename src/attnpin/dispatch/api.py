@@ -6,9 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from attnpin.dispatch import routing
-from attnpin.dispatch.arguments import checked_call
+from attnpin.dispatch.arguments import checked_call, checked_default
 from attnpin.dispatch.environment import PolicyLike, resolve
-from attnpin.dispatch.machines import device_record
 from attnpin.dispatch.selection import Decision
 
 
@@ -105,9 +104,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Decision:
     """Which backend `attention` would run with the same arguments, and why not the others."""
     _check_keywords("explain", keywords)
     policy = resolve(keywords.pop("policy", None))
-    call = checked_call(q, k, v, **keywords)
-    request = routing.request_for(call, policy, device_record(q.device))
-    return routing.decision(request, policy, q.device)
+    return routing.explain(checked_call(q, k, v, **keywords), policy)
 
 
 class Attention(nn.Module):
@@ -122,6 +119,7 @@ class Attention(nn.Module):
         super().__init__()
         _check_keywords("Attention", defaults)
         self.policy = policy
+        defaults = {name: checked_default(name, x) for name, x in defaults.items() if x is not None}
         self.defaults = {name: x for name, x in defaults.items() if not isinstance(x, Tensor)}
         self.tensor_names = tuple(name for name in defaults if name not in self.defaults)
         for name in self.tensor_names:
@@ -132,7 +130,7 @@ class Attention(nn.Module):
 
     @property
     def policy(self) -> Any:
-        """The `Policy` in force, the environment included. Assigning reads the environment anew."""
+        """The `Policy`, with what variables supplied. Assigning reads the environment anew."""
         return self.resolved.policy
 
     @policy.setter
@@ -140,12 +138,12 @@ class Attention(nn.Module):
         self.resolved = resolve(policy)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
-        merged = self.defaults.copy()
+        merged = self.defaults | keywords
         for name in self.tensor_names:
-            merged[name] = getattr(self, name)
-        if not self.training:
-            merged.pop("dropout_p", None)
-        merged.update(keywords)
+            if name not in keywords:
+                merged[name] = getattr(self, name)
+        if "dropout_p" in merged and not self.training and "dropout_p" not in keywords:
+            del merged["dropout_p"]
         policy = merged.pop("policy", None)
         try:
             call = checked_call(q, k, v, **merged)

@@ -1,9 +1,12 @@
 """Fold the environment into a policy."""
 
 import os
+import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -26,15 +29,14 @@ NVTE_SWITCHES = {
 }
 NONDETERMINISM = "NVTE_ALLOW_NONDETERMINISTIC_ALGO"
 NO_AUTOTUNE = "DISABLE_TORCHTITAN_FLEX_MAX_AUTOTUNE"
-VARIABLES = (
-    "ATTNPIN_BACKEND",
-    "ATTNPIN_EXCLUDE",
+_SWITCHES = (
     "ATTNPIN_DETERMINISTIC",
     "ATTNPIN_INVARIANT",
     *NVTE_SWITCHES,
     NONDETERMINISM,
     NO_AUTOTUNE,
 )
+VARIABLES = ("ATTNPIN_BACKEND", "ATTNPIN_EXCLUDE", *_SWITCHES)
 
 _ENCODED = tuple(map(os.fsencode, VARIABLES))
 _ON = ("1", "true", "yes", "on")
@@ -110,10 +112,23 @@ def variables_in_force() -> dict[str, str]:
     return _cleaned(_values())
 
 
+def ignored_switches() -> list[str]:
+    """A message for each switch that is set to something other than on or off."""
+    switches = {name: x for name, x in variables_in_force().items() if name in _SWITCHES}
+    return [_ignored(name, x) for name, x in switches.items() if x.lower() not in _ON + _OFF]
+
+
 def warn_once(message: str, detail: str = "") -> None:
     if message not in _warned:
         _warned.add(message)
-        warnings.warn(message + detail, stacklevel=2)
+        warnings.warn(message + detail, stacklevel=_callers_level())
+
+
+def _callers_level() -> int:
+    """The `stacklevel` that blames the nearest line that is neither attnpin's nor torch's."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames)
+    return 1 + sum(1 for _ in takewhile(("attnpin", "torch").__contains__, packages))
 
 
 def _values() -> tuple[str | bytes | None, ...]:
@@ -164,12 +179,16 @@ def _switch(variables: dict[str, str], name: str) -> bool | None:
     if value is None:
         return None
     if value.lower() not in _ON + _OFF:
-        warn_once(
-            f"{name}={value} is neither on nor off, so it is ignored. "
-            "Use 1/0, true/false, yes/no or on/off."
-        )
+        warn_once(_ignored(name, value))
         return None
     return value.lower() in _ON
+
+
+def _ignored(name: str, value: str) -> str:
+    return (
+        f"{name}={value} is neither on nor off, so it is ignored. "
+        "Use 1/0, true/false, yes/no or on/off."
+    )
 
 
 def _promises(policy: Policy, variables: dict[str, str]) -> tuple[bool, bool]:

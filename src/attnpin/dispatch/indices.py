@@ -1,6 +1,9 @@
 """Check the values in index tensors, for backends that don't do so themselves."""
 
+import weakref
+from collections import deque
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,13 +11,17 @@ from torch import Tensor
 from attnpin.records.call import Call
 from attnpin.records.tracing import is_traced
 
+_BAD_INDICES = "attnpin: bad cu_seqlens, max_seqlen, kv_lens or block_table"
+# The latest checks on a device: what each depended on, and the tensors whose ids that holds.
+# A model's full and sliding layers each have their own.
+_checked: deque[tuple[Any, list[weakref.ref[Tensor]]]] = deque(maxlen=4)
+
 
 def check_indices(call: Call) -> Call:
     """Raise `ValueError` on a CPU; on other devices, assert without waiting for the result."""
     if not call.q.is_cpu:
-        torch._assert_async(
-            indices_are_valid(call), "attnpin: bad cu_seqlens, max_seqlen, kv_lens or block_table"
-        )
+        if is_traced(call.q) or _is_new(call):
+            torch._assert_async(indices_are_valid(call), _BAD_INDICES)
         return call
     cu_seqlens_q, kv_lens = call.cu_seqlens_q, call.kv_lens
     arguments = (
@@ -29,6 +36,27 @@ def check_indices(call: Call) -> Call:
     names = ("cu_seqlens_q", "cu_seqlens_k", "kv_lens", "block_table")
     given = {name: getattr(call, name) for name in names}
     return call._replace(**{name: x + zero for name, x in given.items() if x is not None})
+
+
+def _is_new(call: Call) -> bool:
+    """Whether these indices still need checking. If so, they count as checked from now on.
+
+    The check launches about ten kernels, and a model passes the same tensors to every layer.
+    """
+    indices = (call.cu_seqlens_q, call.cu_seqlens_k, call.kv_lens, call.block_table)
+    given = [x for x in indices if x is not None]
+    # Writes to an inference tensor aren't counted, and a CUDA graph is replayed on other values.
+    if any(map(Tensor.is_inference, given)):
+        return True
+    if call.q.is_cuda and torch.cuda.is_current_stream_capturing():
+        return True
+    state = [None if x is None else (id(x), x._version) for x in indices]
+    key = (state, call.q.shape, call.k.shape, call.max_seqlen_q, call.max_seqlen_k)
+    for earlier, tensors in tuple(_checked):
+        if earlier == key and all(alive() is not None for alive in tensors):
+            return False
+    _checked.append((key, list(map(weakref.ref, given))))
+    return True
 
 
 def indices_are_valid(call: Call) -> Tensor:

@@ -19,7 +19,7 @@ from attnpin.records.call import Call
 from attnpin.records.device import Device
 from attnpin.records.errors import BackendError
 from attnpin.records.names import AUTO
-from attnpin.records.request import Request, describe
+from attnpin.records.request import Request, request_fields
 from attnpin.records.tracing import constant
 
 # Scores in one call, from which running on `reference` is worth a warning.
@@ -31,7 +31,10 @@ logger = logging.getLogger("attnpin")
 def run(call: Call, policy: Resolved) -> tuple[Tensor, Tensor | None]:
     q = call.q
     tracing = torch.compiler.is_compiling()
-    backend, request = _select_while_tracing(call, policy) if tracing else select(call, policy)
+    if tracing:
+        backend, request = _select_while_tracing(call, policy)
+    else:
+        backend, request = _chosen(q.device, _fields(call, policy), policy)
     if not backend.checks_indices and (call.kv_lens is not None or call.cu_seqlens_q is not None):
         call = check_indices(call)
     if backend.name == "reference" and AUTO in policy.backends and _is_large(call, tracing):
@@ -47,18 +50,12 @@ def run(call: Call, policy: Resolved) -> tuple[Tensor, Tensor | None]:
 
 
 def select(call: Call, policy: Resolved) -> tuple[Backend, Request]:
+    return _chosen(call.q.device, _fields(call, policy), policy)
+
+
+def explain(call: Call, policy: Resolved) -> Decision:
     device = call.q.device
-    request = request_for(call, policy, device_record(device))
-    return _chosen(request, policy, device), request
-
-
-def request_for(call: Call, policy: Resolved, device: Device) -> Request:
-    deterministic = policy.deterministic or torch.are_deterministic_algorithms_enabled()
-    return describe(call, device, deterministic, policy.invariant, policy.autotune)
-
-
-def decision(request: Request, policy: Resolved, device: torch.device) -> Decision:
-    return decide(request, policy, LocalMachine(device))
+    return _decision(Request(device_record(device), *_fields(call, policy)), policy, device)
 
 
 def forget() -> None:
@@ -67,18 +64,30 @@ def forget() -> None:
         remembered.cache_clear()
 
 
-_recorded = lru_cache(maxsize=1024)(decision)
+def _fields(call: Call, policy: Resolved) -> tuple[Any, ...]:
+    deterministic = policy.deterministic or torch.are_deterministic_algorithms_enabled()
+    return request_fields(call, deterministic, policy.invariant, policy.autotune)
+
+
+def _decision(request: Request, policy: Resolved, device: torch.device) -> Decision:
+    return decide(request, policy, LocalMachine(device))
+
+
+_recorded = lru_cache(maxsize=1024)(_decision)
 
 
 @lru_cache(maxsize=1024)
-def _chosen(request: Request, policy: Resolved, device: torch.device) -> Backend:
+def _chosen(
+    device: torch.device, fields: tuple[Any, ...], policy: Resolved
+) -> tuple[Backend, Request]:
+    request = Request(device_record(device), *fields)
     name = choose(request, policy, LocalMachine(device))
     if name is None:
-        raise BackendError(refusal(decision(request, policy, device), policy))
+        raise BackendError(refusal(_decision(request, policy, device), policy))
     logger.info("%s runs: %s", name, summary(request))
     if logger.isEnabledFor(logging.DEBUG):
-        logger.debug("%s", decision(request, policy, device))
-    return BACKENDS[name]
+        logger.debug("%s", _decision(request, policy, device))
+    return BACKENDS[name], request
 
 
 def _select_while_tracing(call: Call, policy: Resolved) -> tuple[Backend, Request]:
@@ -86,8 +95,8 @@ def _select_while_tracing(call: Call, policy: Resolved) -> tuple[Backend, Reques
     from torch.fx.experimental.symbolic_shapes import guard_scalar  # slow to import
 
     device = Device(*_device_fields(call.q.device))
-    described = request_for(call, policy, device)
-    fields: list[Any] = [guard_scalar(x) if isinstance(x, _NUMBERS) else x for x in described[1:]]
+    traced = _fields(call, policy)
+    fields: list[Any] = [guard_scalar(x) if isinstance(x, _NUMBERS) else x for x in traced]
     name, error = _choice(call.q.device, tuple(fields), tuple(policy))
     if error:
         raise BackendError(error)
@@ -104,11 +113,11 @@ def _device_fields(device: torch.device) -> tuple[Any, ...]:
 
 @constant
 def _choice(
-    device: torch.device, request: tuple[Any, ...], policy: tuple[Any, ...]
+    device: torch.device, fields: tuple[Any, ...], policy: tuple[Any, ...]
 ) -> tuple[str, str]:
     # An error raised here would surface as Dynamo's own, so it travels back as a value.
     try:
-        return _chosen(Request(device_record(device), *request), Resolved(*policy), device).name, ""
+        return _chosen(device, fields, Resolved(*policy))[0].name, ""
     except BackendError as error:
         return "", str(error)
 

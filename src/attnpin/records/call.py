@@ -11,6 +11,7 @@ from torch import Tensor
 Layout = Literal["dense", "padded", "cached", "packed", "paged"]
 
 UNLIMITED = -1
+NO_WINDOW = (UNLIMITED, UNLIMITED)
 
 
 class Call(NamedTuple):
@@ -26,7 +27,7 @@ class Call(NamedTuple):
     v: Tensor  # as k, with E last
     scale: float
     causal: bool = False
-    window: tuple[int, int] = (UNLIMITED, UNLIMITED)  # inclusive
+    window: tuple[int, int] = NO_WINDOW  # inclusive
     softcap: float = 0.0  # 0 is none
     sinks: Tensor | None = None  # [H], any float dtype
     alibi_slopes: Tensor | None = None  # [H] or [B, H], any float dtype
@@ -63,4 +64,4 @@ class Call(NamedTuple):
     @property
     def positional(self) -> bool:
         """Whether a query's position matters. If so, one whose slot is padding sees no key."""
-        return self.reach != (UNLIMITED, UNLIMITED) or self.alibi_slopes is not None
+        return self.reach != NO_WINDOW or self.alibi_slopes is not None

@@ -1,6 +1,7 @@
 """The names that people type for backends."""
 
 import difflib
+import re
 
 AUTO = "auto"
 
@@ -31,7 +32,7 @@ ALIASES = {
 
 def spelling(name: str) -> str | None:
     """The backend, family or "auto" that `name` stands for, if any."""
-    name = name.strip().lower().replace("-", "_")
+    name = name.strip(" \t\r\n'\"").lower().replace("-", "_")
     name = ALIASES.get(name, name)
     return name if name == AUTO or name in FAMILIES or name in BACKEND_NAMES else None
 
@@ -39,7 +40,9 @@ def spelling(name: str) -> str | None:
 def unknown_name(name: str, source: str) -> str:
     """The error message for a name that `spelling` doesn't know."""
     choices = [AUTO, *sorted(BACKEND_NAMES), *FAMILIES]
-    nearest = difflib.get_close_matches(name.lower(), [*choices, *ALIASES], n=1, cutoff=0.5)
+    # Left in, this word would make "flash_attn" nearest to one generation, picked by chance.
+    stem = re.sub(r"[_-]?(attention|attn)", "", name.lower())
+    nearest = difflib.get_close_matches(stem, [*choices, *ALIASES], n=1, cutoff=0.5)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return f"{source} names an unknown backend, {name!r}.{hint} Choose from {', '.join(choices)}."
 

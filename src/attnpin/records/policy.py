@@ -46,9 +46,9 @@ class Policy:
 
 
 def canonical(names: str | Sequence[str], source: str) -> tuple[str, ...]:
-    """Our own spelling of one name, a list of them, or a comma-separated string, in order."""
+    """Our own spelling of one name, a list of them, or a string of several, in order."""
     if isinstance(names, str):
-        names = [name for name in names.split(",") if name.strip()]
+        names = names.replace(",", " ").split()
     if not isinstance(names, (list, tuple, set, frozenset)):
         raise TypeError(f"{source} is {names!r}; it must be a backend's name or a list of names.")
     found: list[str] = []

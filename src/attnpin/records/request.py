@@ -1,10 +1,10 @@
 """What selection knows of a call: plain values, with no tensors and no exact lengths."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from attnpin.records.call import UNLIMITED, Call, Layout
+from attnpin.records.call import NO_WINDOW, Call, Layout
 from attnpin.records.device import Device
 
 
@@ -57,7 +57,14 @@ class Request(NamedTuple):
 def describe(
     call: Call, device: Device, deterministic: bool, invariant: bool, autotune: bool = True
 ) -> Request:
-    """The request that `call` makes. Runs on every call, and under Dynamo."""
+    """The request that `call` makes."""
+    return Request(device, *request_fields(call, deterministic, invariant, autotune))
+
+
+def request_fields(
+    call: Call, deterministic: bool, invariant: bool, autotune: bool
+) -> tuple[Any, ...]:
+    """A request's fields after `device`. Runs on every call, and under Dynamo."""
     q, k, v, sinks, slopes, bias = call.q, call.k, call.v, call.sinks, call.alibi_slopes, call.bias
     grad = torch.is_grad_enabled()
     bias_gradient = grad and bias is not None and bias.requires_grad
@@ -71,15 +78,14 @@ def describe(
         or (sinks is not None and sinks.requires_grad)
     )
     q_shape, v_shape = q.shape, v.shape
-    return Request(
-        device,
+    return (
         q.dtype,
         q_shape[-1],
         v_shape[-1],
         call.layout,
         q_shape[-2] != v_shape[-2],
         call.causal,
-        call.window != (UNLIMITED, UNLIMITED),
+        call.window != NO_WINDOW,
         call.softcap != 0.0,
         sinks is not None,
         slopes is not None,

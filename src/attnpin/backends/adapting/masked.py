@@ -10,7 +10,7 @@ from attnpin.backends.adapting.spans import ABSENT, Spans, as_rows, from_rows, s
 from attnpin.backends.adapting.tensors import with_widths, without_pages
 from attnpin.backends.adapting.unpacking import as_smaller_batch, repacked
 from attnpin.backends.limits import OFF, Limit, When
-from attnpin.records.call import UNLIMITED, Call
+from attnpin.records.call import NO_WINDOW, Call
 from attnpin.records.request import Request
 from attnpin.records.tracing import is_traced
 
@@ -62,7 +62,7 @@ def without_padding_values(rows: Call, spans: Spans) -> Call:
 
 
 def _needs_no_mask(call: Call) -> bool:
-    if call.layout != "dense" or call.window != (UNLIMITED, UNLIMITED):
+    if call.layout != "dense" or call.window != NO_WINDOW:
         return False
     if call.mask is not None or call.bias is not None or call.alibi_slopes is not None:
         return False

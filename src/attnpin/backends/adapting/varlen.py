@@ -17,7 +17,7 @@ from attnpin.backends.adapting.spans import (
 )
 from attnpin.backends.adapting.tensors import as_int32, with_widths, without_pages
 from attnpin.padding import packing, pad, take_rows
-from attnpin.records.call import UNLIMITED, Call
+from attnpin.records.call import NO_WINDOW, Call
 from attnpin.records.request import Request
 
 # Takes a dense call, or a packed one with int32 boundaries and both `max_seqlen`s. It may leave
@@ -45,7 +45,7 @@ def needs_varlen(call: Call, request: Request) -> bool:
     for every layout. FlashAttention 2's also cut a window's right side at K, which hides keys
     from a query that stands before the first key.
     """
-    return request.invariant or (call.reach[1] != 0 and call.reach != (UNLIMITED, UNLIMITED))
+    return request.invariant or (call.reach[1] != 0 and call.reach != NO_WINDOW)
 
 
 def attend_in_cache(kernel: Callable[[Call], Result], call: Call) -> Result:

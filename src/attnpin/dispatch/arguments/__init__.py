@@ -3,19 +3,22 @@
 This runs on every call and under Dynamo: an argument left at its default costs one comparison.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attnpin.dispatch.arguments.layouts import (
-    check_index,
     check_layout_is_one,
     check_no_gradients,
     checked_key_mask,
     count_sequences,
+    index_shape,
     refuse_without_boundaries,
 )
-from attnpin.dispatch.arguments.operands import check_shapes, checked_operands
+from attnpin.dispatch.arguments.operands import check_is_tensor, check_shapes, checked_operands
 from attnpin.dispatch.arguments.scalars import (
     checked_bound,
     checked_dropout,
@@ -30,9 +33,7 @@ from attnpin.dispatch.arguments.scores import (
     checked_sinks,
     checked_slopes,
 )
-from attnpin.records.call import UNLIMITED, Call
-
-_NO_WINDOW = (UNLIMITED, UNLIMITED)
+from attnpin.records.call import NO_WINDOW, Call
 
 
 def checked_call(
@@ -63,11 +64,11 @@ def checked_call(
     q_shape, k_shape = q.shape, k.shape
     check_shapes(q_shape, k_shape, v.shape, packed, paged)
 
-    batch = q_shape[0]
+    batch, device = q_shape[0], q.device
     if packed or paged:
         check_layout_is_one(packed, paged, key_mask, kv_lens, cu_seqlens_k, mask, bias)
     if cu_seqlens_q is not None:
-        batch = count_sequences(cu_seqlens_q, cu_seqlens_k, q)
+        batch = count_sequences(cu_seqlens_q, cu_seqlens_k, device)
         if cu_seqlens_k is None and not paged:
             cu_seqlens_k = cu_seqlens_q
             max_seqlen_k = max_seqlen_q if max_seqlen_k is None else max_seqlen_k
@@ -76,11 +77,12 @@ def checked_call(
 
     slots = k_shape[1]
     if kv_lens is not None:
-        check_index("kv_lens", kv_lens, q, 1, batch, "[batch]")
+        index_shape("kv_lens", kv_lens, device, 1, batch, "[batch]")
     if block_table is not None:
-        check_index("block_table", block_table, q, 2, batch, "[batch, max_pages]")
-        check_no_gradients(q=q, k=k, v=v, sinks=sinks, alibi_slopes=alibi_slopes, bias=bias)
-        slots = slots * block_table.shape[1]
+        _, pages = index_shape("block_table", block_table, device, 2, batch, "[batch, max_pages]")
+        if torch.is_grad_enabled():
+            check_no_gradients(q, k, v, sinks, alibi_slopes, bias)
+        slots = slots * pages
 
     heads = q_shape[-2]
     return Call(
@@ -89,14 +91,14 @@ def checked_call(
         v,
         q_shape[-1] ** -0.5 if scale is None else checked_number("scale", scale),
         causal if causal is True or causal is False else checked_flag("causal", causal),
-        _NO_WINDOW if window_size is None else checked_window(window_size),
+        NO_WINDOW if window_size is None else checked_window(window_size),
         0.0 if softcap is None else checked_softcap(softcap),
         None if sinks is None else checked_sinks(sinks, q, heads),
         None if alibi_slopes is None else checked_slopes(alibi_slopes, q, batch, heads),
         None if mask is None else checked_mask(mask, q, slots),
         None if bias is None else checked_bias(bias, q, slots),
         0.0 if type(dropout_p) is float and dropout_p == 0.0 else checked_dropout(dropout_p),
-        None if key_mask is None else checked_key_mask(key_mask, q, batch, slots),
+        None if key_mask is None else checked_key_mask(key_mask, device, batch, slots),
         kv_lens,
         block_table,
         cu_seqlens_q,
@@ -105,3 +107,23 @@ def checked_call(
         None if max_seqlen_k is None else checked_bound("max_seqlen_k", max_seqlen_k),
         False if return_lse is False else checked_flag("return_lse", return_lse),
     )
+
+
+_SCALARS: dict[str, Callable[[Any], Any]] = {
+    "causal": partial(checked_flag, "causal"),
+    "window_size": checked_window,
+    "scale": partial(checked_number, "scale"),
+    "softcap": checked_softcap,
+    "dropout_p": checked_dropout,
+    "max_seqlen_q": partial(checked_bound, "max_seqlen_q"),
+    "max_seqlen_k": partial(checked_bound, "max_seqlen_k"),
+    "return_lse": partial(checked_flag, "return_lse"),
+}
+
+
+def checked_default(name: str, value: Any) -> Any:
+    """One keyword, checked as far as it can be before q, k and v are known."""
+    if name in _SCALARS:
+        return _SCALARS[name](value)
+    check_is_tensor(name, value)
+    return value

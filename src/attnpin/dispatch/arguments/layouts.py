@@ -8,6 +8,7 @@ from torch import Tensor
 from attnpin.dispatch.arguments.operands import check_tensor
 
 INDICES = (torch.int32, torch.int64)
+_DIFFERENTIABLE = ("q", "k", "v", "sinks", "alibi_slopes", "bias")
 
 
 def check_layout_is_one(
@@ -46,39 +47,43 @@ def refuse_without_boundaries(cu_seqlens_k: Any, max_q: Any, max_k: Any, paged: 
     raise ValueError(f"{name} describes packed input. Pass cu_seqlens_q too, or leave {name} out.")
 
 
-def count_sequences(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None, q: Tensor) -> int:
-    check_index("cu_seqlens_q", cu_seqlens_q, q, 1, None, "[sequences + 1]")
-    boundaries = cu_seqlens_q.shape[0]
+def count_sequences(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None, device: torch.device) -> int:
+    (boundaries,) = index_shape("cu_seqlens_q", cu_seqlens_q, device, 1, None, "[sequences + 1]")
     if boundaries == 0:
         raise ValueError("cu_seqlens_q is empty. It starts with 0, even if there is no sequence.")
     if cu_seqlens_k is not None:
-        check_index("cu_seqlens_k", cu_seqlens_k, q, 1, boundaries, "as long as cu_seqlens_q")
+        index_shape("cu_seqlens_k", cu_seqlens_k, device, 1, boundaries, "as long as cu_seqlens_q")
     return boundaries - 1
 
 
-def check_index(name: str, x: Tensor, q: Tensor, ndim: int, rows: int | None, form: str) -> None:
-    check_tensor(name, x, q)
+def index_shape(
+    name: str, x: Tensor, device: torch.device, ndim: int, rows: int | None, form: str
+) -> torch.Size:
+    """Check an index tensor, and return its shape."""
+    if type(x) is not Tensor or x.device != device:
+        check_tensor(name, x, device)
     if x.dtype not in INDICES:
         raise TypeError(f"{name} is {x.dtype}; it must be int32 or int64. Pass {name}.int().")
     shape = x.shape
     if len(shape) != ndim or (rows is not None and shape[0] != rows):
         size = "" if rows is None else f", with first dimension {rows}"
         raise ValueError(f"{name} has shape {list(shape)}; it must be {form}{size}.")
+    return shape
 
 
-def check_no_gradients(**tensors: Tensor | None) -> None:
-    if not torch.is_grad_enabled():
-        return
-    for name, x in tensors.items():
-        if isinstance(x, Tensor) and x.requires_grad:
+def check_no_gradients(*tensors: Any) -> None:
+    """`tensors` are those that `_DIFFERENTIABLE` names."""
+    for x in tensors:
+        if x is not None and getattr(x, "requires_grad", False):
+            name = next(n for n, each in zip(_DIFFERENTIABLE, tensors, strict=True) if each is x)
             raise ValueError(
                 f"{name} requires a gradient, but paged attention (block_table) has none. "
                 "Call under torch.no_grad(), or train on packed or padded keys."
             )
 
 
-def checked_key_mask(key_mask: Tensor, q: Tensor, batch: int, slots: int) -> Tensor:
-    check_tensor("key_mask", key_mask, q)
+def checked_key_mask(key_mask: Tensor, device: torch.device, batch: int, slots: int) -> Tensor:
+    check_tensor("key_mask", key_mask, device)
     if key_mask.shape != (batch, slots):
         raise ValueError(
             f"key_mask has shape {list(key_mask.shape)}; it must be [batch, keys], "

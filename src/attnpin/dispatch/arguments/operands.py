@@ -23,6 +23,11 @@ def checked_operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, T
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         kinds = ", ".join([type(x).__name__ for x in (q, k, v)])
         raise TypeError(f"q, k and v must be tensors, but are {kinds}.")
+    if q.is_nested or k.is_nested or v.is_nested:
+        raise TypeError(
+            "q, k or v is a nested tensor. Pass a jagged one packed: its values(), "
+            "with its offsets() as cu_seqlens_q or cu_seqlens_k."
+        )
     on_cpu = q.is_cpu and k.is_cpu and v.is_cpu
     if not on_cpu and not q.device == k.device == v.device:
         raise ValueError(
@@ -35,7 +40,7 @@ def checked_operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, T
     if k.dtype != dtype or v.dtype != dtype:
         raise TypeError(
             f"q is {dtype}, k is {k.dtype} and v is {v.dtype}; they must share one dtype. "
-            "Cast them with .to(), or call under torch.autocast."
+            "Cast them with .to(), or call under torch.autocast, which casts all but float64."
         )
     if dtype not in FLOATS:
         raise TypeError(
@@ -51,15 +56,17 @@ def check_shapes(q: torch.Size, k: torch.Size, v: torch.Size, packed: bool, page
         raise ValueError(
             f"k has shape {list(k)} and v {list(v)}; they must agree in all but the last dimension."
         )
-    if q[-1] != k[-1]:
-        raise ValueError(f"q has head dimension {q[-1]} and k has {k[-1]}; they must be equal.")
-    if q[-1] == 0 or v[-1] == 0 or q[-2] == 0 or k[-2] == 0:
+    heads, kv_heads, head_dim = q[-2], k[-2], q[-1]
+    if head_dim != k[-1]:
+        raise ValueError(f"q has head dimension {head_dim} and k has {k[-1]}; they must be equal.")
+    if head_dim == 0 or v[-1] == 0 or heads == 0 or kv_heads == 0:
         raise ValueError(
             f"q has shape {list(q)} and v {list(v)}; heads and head dimensions must be at least 1."
         )
-    if q[-2] % k[-2]:
+    if heads % kv_heads:
         raise ValueError(
-            f"q has {q[-2]} heads and k has {k[-2]}, so they can't be grouped evenly. {_TRANSPOSE}"
+            f"q has {heads} heads and k has {kv_heads}, so they can't be grouped evenly. "
+            f"{_TRANSPOSE}"
         )
     if paged and k[1] == 0:
         raise ValueError(f"k has shape {list(k)}; with block_table, pages need at least one slot.")
@@ -79,8 +86,13 @@ def _wanted_shapes(packed: bool, paged: bool) -> str:
     return "Both must be [batch, tokens, heads, dim], or [tokens, heads, dim] with cu_seqlens_q."
 
 
-def check_tensor(name: str, x: Any, q: Tensor) -> None:
+def check_is_tensor(name: str, x: Any) -> None:
     if not isinstance(x, Tensor):
-        raise TypeError(f"{name} is of type {type(x).__name__}; pass torch.tensor({name}).")
-    if x.device != q.device:
-        raise ValueError(f"{name} is on {x.device} and q on {q.device}. Pass {name}.to(q.device).")
+        remedy = f"Pass torch.tensor({name})." if x is not None else "It can't be left out."
+        raise TypeError(f"{name} is of type {type(x).__name__}, not a tensor. {remedy}")
+
+
+def check_tensor(name: str, x: Any, device: torch.device) -> None:
+    check_is_tensor(name, x)
+    if x.device != device:
+        raise ValueError(f"{name} is on {x.device} and q on {device}. Pass {name}.to(q.device).")

@@ -26,7 +26,7 @@ def checked_slopes(slopes: Tensor, q: Tensor, batch: int, heads: int) -> Tensor:
 
 
 def checked_mask(mask: Tensor, q: Tensor, slots: int) -> Tensor:
-    check_tensor("mask", mask, q)
+    check_tensor("mask", mask, q.device)
     if mask.dtype != torch.bool:
         raise TypeError(
             f"mask is {mask.dtype}; it must be boolean, true where a key is visible. Pass an "
@@ -41,7 +41,7 @@ def checked_bias(bias: Tensor, q: Tensor, slots: int) -> Tensor:
 
 
 def _check_float(name: str, x: Tensor, q: Tensor, remedy: str) -> None:
-    check_tensor(name, x, q)
+    check_tensor(name, x, q.device)
     if x.dtype not in FLOATS:
         raise TypeError(f"{name} is {x.dtype}; it must be floating point. {remedy}")
 
