@@ -53,7 +53,7 @@ def request(device, words="", dtype=torch.bfloat16, head_dim=128, value_dim=None
         (
             "flash4",
             request("rtx5090", "training deterministic"),
-            "no deterministic",
+            "not deterministic",
             request("b200", "training deterministic sinks lse"),
         ),
         (
@@ -66,7 +66,7 @@ def request(device, words="", dtype=torch.bfloat16, head_dim=128, value_dim=None
         (
             "cudnn",
             request("h100", "training deterministic"),
-            "no deterministic",
+            "not deterministic",
             request("h100", "deterministic"),
         ),
         (
@@ -79,7 +79,7 @@ def request(device, words="", dtype=torch.bfloat16, head_dim=128, value_dim=None
         (
             "sdpa_flash",
             request("h100", "training deterministic"),
-            "no deterministic",
+            "not deterministic",
             request("cpu", "training deterministic"),
         ),
         ("sdpa_flash", request("h100", "mask"), "no mask", request("cpu", "mask")),
@@ -92,7 +92,7 @@ def request(device, words="", dtype=torch.bfloat16, head_dim=128, value_dim=None
             request("h100", "alibi", torch.float32),
         ),
         ("flex", request("cpu", "training"), "no training", request("h100", "training")),
-        ("flex", request("cpu", "invariant"), "no invariant", request("h100", "invariant")),
+        ("flex", request("cpu", "invariant"), "not invariant", request("h100", "invariant")),
         (
             "flex",
             request("h100", "bias bias_gradient deterministic"),

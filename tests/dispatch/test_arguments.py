@@ -16,6 +16,7 @@ DENSE = {"q": torch.ones(2, 3, 4, 16), "k": torch.ones(2, 5, 2, 16), "v": torch.
 PACKED = {name: torch.ones(12, 2, 16) for name in "qkv"} | {"cu_seqlens_q": T([0, 5, 12])}
 PAGED = DENSE | {"block_table": T([[0, 1], [1, 99]]), "kv_lens": T([7, 5])}
 EVERYTHING = torch.ones(3, 5, dtype=torch.bool)
+NESTED = torch.nested.nested_tensor_from_jagged(PACKED["q"], PACKED["cu_seqlens_q"])
 
 BAD = [
     (DENSE | {"q": np.ones((2, 3, 4, 16))}, TypeError, "must be tensors.*ndarray"),
@@ -35,7 +36,13 @@ BAD = [
     (DENSE | {"window_size": (1.5, 0)}, TypeError, "must be an int"),
     (DENSE | {"window_size": (-2, 0)}, ValueError, r"window_size is \(-2, 0\)"),
     (DENSE | {"scale": float("nan")}, ValueError, "scale is nan"),
-    (DENSE | {"scale": T(0.5)}, TypeError, "scale is tensor"),
+    (DENSE | {"scale": T(0.5)}, TypeError, r"scale was given a tensor.*\.item\(\)"),
+    (DENSE | {"scale": 1e300}, ValueError, "scale is 1e.300.*in float32"),
+    (DENSE | {"scale": 10**400}, ValueError, "scale is 1000"),
+    (DENSE | {"softcap": 1e300}, ValueError, "softcap is 1e.300"),
+    (DENSE | {"softcap": 1e-300}, ValueError, "softcap is 1e-300"),
+    (DENSE | {"causal": np.array([1, 0])}, TypeError, r"causal was given an array of shape \[2\]"),
+    (DENSE | {"q": NESTED}, TypeError, "nested tensor.*cu_seqlens_q"),
     (DENSE | {"softcap": -1.0}, ValueError, "softcap is -1.0"),
     (DENSE | {"softcap": float("inf")}, ValueError, "softcap is inf"),
     (DENSE | {"dropout_p": 1.0}, ValueError, "dropout_p is 1.0"),
@@ -63,7 +70,7 @@ BAD = [
     (PACKED | {"kv_lens": T([1, 1])}, ValueError, "kv_lens can't go with cu_seqlens_q"),
     (PACKED | {"key_mask": EVERYTHING}, ValueError, "key_mask can't go with cu_seqlens_q"),
     (PACKED | {"mask": EVERYTHING}, ValueError, "mask is .* can't go with cu_seqlens_q"),
-    (PACKED | {"max_seqlen_q": T(7)}, TypeError, "max_seqlen_q is of type Tensor"),
+    (PACKED | {"max_seqlen_q": T(7)}, TypeError, "max_seqlen_q was given a tensor"),
     (PACKED | {"max_seqlen_k": -1}, ValueError, "max_seqlen_k is -1"),
     (PAGED | {"kv_lens": None}, ValueError, "block_table needs kv_lens"),
     (PAGED | {"key_mask": EVERYTHING}, ValueError, "key_mask can't go with block_table"),
@@ -121,6 +128,26 @@ def test_off_the_cpu_no_value_is_read(layout):
         out.sum().backward()
 
 
+def test_off_the_cpu_indices_are_checked_again_only_once_they_may_have_changed(monkeypatch):
+    asserted = []
+    monkeypatch.setattr(torch, "_assert_async", lambda *_: asserted.append(1))
+    q = torch.ones(2, 5, 2, 8, device="meta")
+
+    def checks(kv_lens, k=q):
+        asserted.clear()
+        for _ in range(3):
+            attnpin.attention(q, k, k, kv_lens=kv_lens)
+        return len(asserted)
+
+    kv_lens = T([3, 4]).to("meta")
+    assert [checks(kv_lens), checks(kv_lens)] == [1, 0]
+    assert checks(kv_lens.add_(1)) == 1
+    assert checks(kv_lens, q[:, :2]) == 1
+    assert [checks(kv_lens.clone()) for _ in range(3)] == [1, 1, 1]  # these may reuse one id
+    with torch.inference_mode():
+        assert checks(kv_lens.clone()) == 3
+
+
 def test_numbers_may_be_numpys_and_a_window_may_be_a_list_or_huge(qkv):
     expected = attnpin.attention(*qkv, causal=True, window_size=(2, -1), scale=1.0, softcap=4.0)
     found = attnpin.attention(
@@ -155,3 +182,18 @@ def test_an_unknown_keyword_is_never_dropped(qkv):
             function(*qkv, is_causal=True)
     with pytest.raises(TypeError, match="is_causal"):
         attnpin.Attention(is_causal=True)
+
+
+@pytest.mark.parametrize("backend", ["native", "sdpa_flash", "reference"])
+def test_a_bound_may_be_any_size(backend):
+    found = attnpin.attention(**PACKED, max_seqlen_q=2**70, policy=backend)
+    torch.testing.assert_close(found, PACKED["v"])
+
+
+@pytest.mark.parametrize("backend", ["native", "sdpa_flash", "reference"])
+def test_results_are_contiguous_on_every_backend(backend):
+    q = torch.randn(2, 4, 3, 16).transpose(1, 2)
+    for v in (q, q[..., :5]):
+        out, lse = attnpin.attention(q, q, v, return_lse=True, policy=backend)
+        assert out.is_contiguous()
+        assert lse.is_contiguous()

@@ -1,6 +1,6 @@
 """FlexAttention, with one mask function for every layout and window."""
 
-import importlib.util
+import importlib
 import os
 import shutil
 import sys
@@ -59,8 +59,11 @@ class Flex(Adapter):
     def installation(self) -> Installation:
         version = str(torch.__version__)
         if torch.cuda.is_available():
-            if importlib.util.find_spec("triton") is None:
-                return Installation(version, "it compiles with Triton", "pip install triton")
+            try:
+                importlib.import_module("triton")
+            except Exception as error:
+                problem = f"it compiles with Triton, whose import raised {error!r}"
+                return Installation(version, problem, "pip install triton")
         elif sys.platform == "darwin" or "AVX" not in torch.backends.cpu.get_cpu_capability():
             problem = "on a CPU, torch compiles it only for AVX2 or AVX-512, and not on macOS"
             return Installation(version, problem, "choose native")

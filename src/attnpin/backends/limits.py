@@ -101,7 +101,7 @@ class Limit:
     def rule(self) -> str:
         """The limit in words, without its reason."""
         if self.allowed is OFF:
-            return f"no {self.field}{self._scope}"
+            return f"{'not' if self.field in _ADJECTIVES else 'no'} {self.field}{self._scope}"
         return f"{self.field} {self.allowed}{self._scope}"
 
     @property
@@ -109,6 +109,7 @@ class Limit:
         return f" {self.when.words}" if self.when else ""
 
 
+_ADJECTIVES = ("deterministic", "invariant", "grouped", "causal")
 _OF_GPUS = ("device.capability", "device.cudnn_version")
 
 

@@ -18,6 +18,11 @@ class Adapter(Backend):
     """A backend around a kernel that isn't ours."""
 
     def run(self, call: Call, request: Request) -> Result:
+        # Kernels lay results out as they please, and a caller's view() must work on every backend.
+        out, lse = self._results(call, request)
+        return out.contiguous(), None if lse is None else lse.contiguous()
+
+    def _results(self, call: Call, request: Request) -> Result:
         sinks = call.sinks
         if _is_empty(call):
             out, lse = _nothing_seen(call)
