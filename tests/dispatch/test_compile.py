@@ -1,5 +1,6 @@
 """Graph breaks and compilations, counted. `aot_eager` traces backward too, and needs no C++."""
 
+import numpy as np
 import pytest
 import torch
 from support.cases import FEATURES, LAYOUTS, Case
@@ -11,6 +12,7 @@ from torch._subclasses import FakeTensorMode
 
 import attnpin
 from attnpin import BackendError, Policy
+from attnpin.integrations.flash_attn import flash_attn_varlen_func
 
 # flex has its own tests of tracing, since it compiles a kernel even to give the eager result.
 SUBJECTS = [subject for subject in subjects() if subject.backend.name != "flex"]
@@ -249,3 +251,34 @@ def test_the_operators_pass_opcheck():
     torch.library.opcheck(
         torch.ops.attnpin.check_indices, (None, None, lengths, None, None, None, 2, 2, 12)
     )
+
+
+def test_numpys_numbers_break_no_graph(qkv):
+    module = attnpin.Attention(softcap=np.float32(3), causal=np.True_)
+
+    def attend(q, k, v):
+        return module(q, k, v, scale=1 / np.sqrt(q.shape[-1] + 1))
+
+    assert torch.equal(torch.compile(attend, backend="eager", fullgraph=True)(*qkv), attend(*qkv))
+
+
+def test_a_tight_unpadding_can_be_attended_to_in_one_graph(qkv):
+    def attend(q, real):
+        x, _, ends, longest = attnpin.unpad(q, real, tight=True)
+        return attnpin.attention(x, x, x, cu_seqlens_q=ends, max_seqlen_q=longest)
+
+    given = qkv[0], torch.arange(6) < torch.tensor([[2], [5]])
+    compiled = torch.compile(attend, backend="eager", fullgraph=True)
+    assert torch.equal(compiled(*given), attend(*given))
+
+
+def test_flash_attention_code_compiles_once_for_every_length():
+    def attend(q, ends):
+        rows = q.shape[0]
+        return flash_attn_varlen_func(q, q, q, ends, ends, rows, rows, window_size=(rows // 2, 0))
+
+    compiled, counter = counted(attend, "eager", fullgraph=True)
+    for rows in range(5, 10):
+        given = torch.randn(rows, 2, 8), torch.tensor([0, 2, rows])
+        assert torch.equal(compiled(*given), attend(*given))
+    assert counter.frame_count == 2  # the first has fixed sizes

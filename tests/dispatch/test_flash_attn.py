@@ -3,6 +3,7 @@
 import inspect
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from support.oracle import assert_accurate, oracle
@@ -170,7 +171,7 @@ def test_kvcache_takes_one_length_for_all_or_none(qkv):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        ({"cache_seqlens": index(2, 6)}, "kv_lens"),
+        ({"cache_seqlens": index(2, 6)}, "cache_seqlens plus"),
         ({"cache_seqlens": index(2, -1)}, "cache_seqlens is -1"),
         ({"cache_seqlens": None}, "need cache_seqlens"),
         ({"cache_batch_idx": index(0, 2)}, "cache_batch_idx is 2"),
@@ -178,7 +179,7 @@ def test_kvcache_takes_one_length_for_all_or_none(qkv):
         ({"v": None}, "go together"),
         ({"v": torch.ones(2, 1, 4, 16).half()}, "v is torch.float16"),
         ({"rotary_cos": ANGLES[:2], "rotary_sin": ANGLES[:2]}, "longer rotary tables"),
-        ({"softcap": -1.0}, "softcap"),
+        ({"softcap": 1e300}, "softcap"),
     ],
 )
 def test_a_refused_append_leaves_the_caches_as_they_were(qkv, mistake, message):
@@ -200,3 +201,30 @@ def test_the_drop_in_compiles_whole(qkv):
     eager, traced = ([x.clone() for x in qkv] for _ in range(2))
     assert torch.equal(compiled(*traced, index(1, 4)), step(*eager, index(1, 4)))
     assert torch.equal(traced[1], eager[1])
+
+
+def test_numbers_may_come_in_the_forms_that_flash_attention_takes(qkv):
+    loose = {
+        "window_size": torch.tensor([2, -5]),
+        "softmax_scale": torch.tensor(0.5),
+        "softcap": -1,
+    }
+    expected = attnpin.attention(*qkv, window_size=(2, -1), scale=0.5)
+    assert torch.equal(flash_attn.flash_attn_func(*qkv, **loose), expected)
+    whole = [{"cache_seqlens": np.int64(6)}, {"cache_seqlens": torch.tensor(6)}]
+    for lengths in (*whole, {"block_table": index([0], [1])}):
+        assert torch.equal(flash_attn.flash_attn_with_kvcache(*qkv, **loose, **lengths), expected)
+
+
+def test_mistakes_are_named_as_the_caller_wrote_them(qkv):
+    q, k, _ = qkv
+    with pytest.raises(TypeError, match="window_size is 4"):
+        flash_attn.flash_attn_func(*qkv, window_size=4)
+    with pytest.raises(TypeError, match="block_table is of type list"):
+        flash_attn.flash_attn_with_kvcache(*qkv, block_table=[[0], [1]])
+    with pytest.raises(ValueError, match=r"k has shape \[16\]"):
+        flash_attn.flash_attn_with_kvcache(*qkv, k[0, 0, 0], k, cache_seqlens=0)
+    with pytest.raises(ValueError, match="cache_seqlens plus the new tokens is 7"):
+        flash_attn.flash_attn_with_kvcache(*qkv, k, k, cache_seqlens=1)
+    with pytest.raises(TypeError, match="attention_mask is of type NoneType"):
+        flash_attn.unpad_input(q, None)

@@ -111,3 +111,10 @@ def test_the_settings_leave_one_generation(monkeypatch, generation):
     request = Request(KNOWN_DEVICES["h100"], torch.bfloat16, 128, 128)
     assert choose(request, resolve("flash"), AssumedMachine()) == generation
     assert "Older TransformerEngine releases ignore" in settings.warnings[0]
+
+
+def test_settings_may_come_as_a_dictionary():
+    settings = {"attention_backend": "flash", "flash_attention_version": 3}
+    assert policy_from_args(settings).backend == "flash3"
+    with pytest.raises(ValueError, match="flash_attention_version is 7; it must be 2, 3 or 4"):
+        policy_from_args(settings | {"flash_attention_version": 7})

@@ -1,7 +1,9 @@
 """For Megatron-style launchers: flags to a policy, and a policy to Megatron's own settings."""
 
 import argparse
+from collections.abc import Mapping
 from enum import Enum
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from attnpin.dispatch.environment import NONDETERMINISM
@@ -39,8 +41,11 @@ def policy_from_args(args: Any) -> Policy:
     """The whole policy, from `add_arguments`' flags and from Megatron's own.
 
     Megatron's are `attention_backend`, `use_flash_attn`, `flash_attention_version`,
-    `deterministic_mode` and `batch_invariant_mode`. What `args` lacks is left unsaid.
+    `deterministic_mode` and `batch_invariant_mode`. What `args` lacks is left unsaid. A
+    dictionary will do.
     """
+    if isinstance(args, Mapping):  # getattr would find nothing, and drop every setting
+        args = SimpleNamespace(**args)
     return Policy(
         _backend(args),
         exclude=getattr(args, "attention_exclude", None) or (),
@@ -72,8 +77,9 @@ def _backend(args: Any) -> tuple[str, ...] | None:
     names = None if backend is None else canonical(backend, "attention_backend")
     version = getattr(args, "flash_attention_version", None)
     if version is not None:
-        (demand,) = canonical(f"flash{version}", "flash_attention_version")
-        setting = f"flash_attention_version is {version}"
+        demand, setting = f"flash{version}", f"flash_attention_version is {version!r}"
+        if demand not in FAMILIES["flash"]:
+            raise ValueError(f"{setting}; it must be 2, 3 or 4, or None for any.")
     elif getattr(args, "use_flash_attn", False):
         demand, setting = "flash", "use_flash_attn is on"
     else:

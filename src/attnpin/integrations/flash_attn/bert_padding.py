@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from attnpin.dispatch.arguments.operands import check_is_tensor
 from attnpin.padding import pad, unpad
 
 
@@ -14,6 +15,7 @@ def unpad_input(
     The first four include `unused_mask`'s tokens. Sizes are exact, so this waits for the device;
     `attnpin.unpad` doesn't.
     """
+    check_is_tensor("attention_mask", attention_mask)
     real = attention_mask != 0
     kept = real if unused_mask is None else real | (unused_mask != 0)
     return *unpad(hidden_states, kept, tight=True), real.sum(-1, dtype=torch.int32)

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 
 from attnpin.dispatch.api import attention
+from attnpin.dispatch.arguments.operands import check_is_tensor
+from attnpin.dispatch.arguments.scalars import checked_window, is_plain
+from attnpin.records.call import NO_WINDOW
 from attnpin.records.policy import Policy
 
 _DETERMINISTIC = Policy(deterministic=True)
@@ -86,11 +89,13 @@ def flash_attn_varlen_func(
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     layout = {
         "cu_seqlens_q": cu_seqlens_q,
-        "max_seqlen_q": _length(max_seqlen_q),
-        "max_seqlen_k": _length(max_seqlen_k),
+        "max_seqlen_q": number(max_seqlen_q),
+        "max_seqlen_k": number(max_seqlen_k),
     }
     if block_table is None:
         return _attend(q, k, v, options, return_attn_probs, cu_seqlens_k=cu_seqlens_k, **layout)
+    for name, x in (("q", q), ("k", k), ("v", v), ("cu_seqlens_k", cu_seqlens_k)):
+        check_is_tensor(name, x)
     layout |= {"block_table": block_table, "kv_lens": cu_seqlens_k.diff()}
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return _attend(q, k, v, options, return_attn_probs, **layout)
@@ -157,9 +162,7 @@ def _attend(
         k,
         v,
         causal=causal,
-        window_size=window(window_size),
-        scale=scale,
-        softcap=softcap,
+        **score_keywords(window_size, scale, softcap),
         alibi_slopes=alibi_slopes,
         dropout_p=dropout_p,
         return_lse=probabilities,
@@ -169,17 +172,33 @@ def _attend(
     return (*found, q.new_empty(0)) if probabilities else found
 
 
-def window(window_size: Any) -> tuple[int, int]:
-    """To FlashAttention any negative side is unlimited, and a tensor will do for the pair."""
-    left, right = window_size.tolist() if isinstance(window_size, Tensor) else window_size
-    return max(_length(left), -1), max(_length(right), -1)
+def score_keywords(window_size: Any, scale: Any, softcap: Any) -> dict[str, Any]:
+    """FlashAttention takes a tensor for a number, and a negative window side or softcap for none.
+
+    Anything else is left for `attention` to check.
+    """
+    window_size = number(window_size)
+    if isinstance(window_size, (tuple, list)):
+        window_size = [_at_least(-1, side) for side in window_size]
+    return {
+        "window_size": NO_WINDOW if window_size is None else checked_window(window_size),
+        "scale": number(scale),
+        "softcap": _at_least(0, softcap),
+    }
 
 
-def _length(value: Any) -> Any:
-    return int(value) if isinstance(value, Tensor) else value
+def number(value: Any) -> Any:
+    """Python's own value in place of a tensor's or NumPy's."""
+    return value.tolist() if not is_plain(value) and hasattr(value, "ndim") else value
+
+
+def _at_least(lowest: int, value: Any) -> Any:
+    value = number(value)
+    return lowest if isinstance(value, (int, float)) and value < lowest else value
 
 
 def _unstack(name: str, stacked: Tensor, ndim: int) -> tuple[Tensor, ...]:
+    check_is_tensor(name, stacked)
     if stacked.ndim != ndim or stacked.shape[-3] != len(name):
         rows = "batch, tokens" if ndim == 5 else "tokens"
         raise ValueError(

@@ -9,9 +9,11 @@ from attnpin.dispatch import routing
 from attnpin.dispatch.api import attention
 from attnpin.dispatch.arguments import checked_call
 from attnpin.dispatch.arguments.layouts import INDICES
+from attnpin.dispatch.arguments.operands import check_is_tensor
 from attnpin.dispatch.environment import resolve
 from attnpin.dispatch.indices import check_indices
-from attnpin.integrations.flash_attn.functions import window
+from attnpin.integrations.flash_attn.functions import number, score_keywords
+from attnpin.records.call import NO_WINDOW
 
 
 @torch.no_grad()
@@ -41,15 +43,18 @@ def flash_attn_with_kvcache(
     `num_splits` tunes FlashAttention's kernel and changes no meaning; each backend here divides
     its own work. For the invariance that `num_splits=1` is used for, set `ATTNPIN_INVARIANT=1`.
     """
-    if isinstance(cache_seqlens, int):
-        cache_seqlens = q.new_full(q.shape[:1], cache_seqlens, dtype=torch.int32)
     _check_combination(k, v, rotary_cos, rotary_sin, cache_seqlens)
-    _check_rows(q, k_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
+    _check_dimensions(q=q, k_cache=k_cache, v_cache=v_cache)
+    if k is not None:
+        _check_dimensions(k=k, v=v)
+    capacity = _capacity(k_cache, block_table)
+    if cache_seqlens is None and block_table is not None:
+        cache_seqlens = capacity
+    cache_seqlens = _for_each_row(cache_seqlens, q)
+    _check_rows(q, k_cache, capacity, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
     keywords: dict[str, Any] = {
         "causal": causal,
-        "window_size": window(window_size),
-        "scale": softmax_scale,
-        "softcap": softcap,
+        **score_keywords(window_size, softmax_scale, softcap),
         "alibi_slopes": alibi_slopes,
         "kv_lens": cache_seqlens,
         "block_table": block_table,
@@ -57,11 +62,13 @@ def flash_attn_with_kvcache(
     }
     if k is not None and v is not None and cache_seqlens is not None:
         keywords["kv_lens"] = cache_seqlens + k.shape[1]
+        remedy = "Pass a larger cache."
+        _check_range("cache_seqlens plus the new tokens", keywords["kv_lens"], capacity, remedy)
         _check_new(q, k_cache, v_cache, k, v, keywords)
         slots_BS = cache_seqlens.long()[:, None] + torch.arange(k.shape[1], device=q.device)
         if rotary_cos is not None and rotary_sin is not None:
             # Unless order matters, FlashAttention puts every query at the first new position.
-            step = int(causal or keywords["window_size"] != (-1, -1))
+            step = int(causal or keywords["window_size"] != NO_WINDOW)
             at_BQ = cache_seqlens.long()[:, None] + step * torch.arange(q.shape[1], device=q.device)
             q = _rotated(q, rotary_cos, rotary_sin, at_BQ, rotary_interleaved)
             k = _rotated(k, rotary_cos, rotary_sin, slots_BS, rotary_interleaved)
@@ -74,6 +81,23 @@ def flash_attn_with_kvcache(
     if cache_leftpad is not None:
         k_cache, v_cache = _without_left_padding(k_cache, v_cache, cache_leftpad, keywords)
     return attention(q, k_cache, v_cache, **keywords)
+
+
+def _capacity(k_cache: Tensor, block_table: Tensor | None) -> int:
+    if block_table is None:
+        return k_cache.shape[1]
+    check_is_tensor("block_table", block_table)
+    return k_cache.shape[1] * (block_table.shape[-1] if block_table.ndim else 1)
+
+
+def _for_each_row(cache_seqlens: Any, q: Tensor) -> Tensor | None:
+    """One length stands for the whole batch."""
+    if isinstance(cache_seqlens, Tensor):
+        return cache_seqlens if cache_seqlens.ndim else cache_seqlens.expand(q.shape[0])
+    length = number(cache_seqlens)
+    if isinstance(length, (int, torch.SymInt)):
+        return q.new_zeros(q.shape[:1], dtype=torch.int32) + length
+    return cache_seqlens
 
 
 def _place(
@@ -93,7 +117,7 @@ def _without_left_padding(
     """Hide the padding, by adding to `keywords` and if need be by moving the keys."""
     batch, capacity = k.shape[:2]
     slots = torch.arange(capacity, device=k.device)
-    placed = keywords["window_size"] != (-1, -1) or keywords["alibi_slopes"] is not None
+    placed = keywords["window_size"] != NO_WINDOW or keywords["alibi_slopes"] is not None
     if keywords["causal"] or not placed:
         keywords["key_mask"] = slots >= leftpad_B[:, None]
         return k, v
@@ -132,19 +156,29 @@ def _check_combination(k: Any, v: Any, cos: Any, sin: Any, cache_seqlens: Any) -
         raise ValueError("k and v need cache_seqlens, the slot at which each row's are written.")
 
 
+def _check_dimensions(**tensors: Any) -> None:
+    for name, x in tensors.items():
+        check_is_tensor(name, x)
+        if x.ndim != 4:
+            raise ValueError(
+                f"{name} has shape {list(x.shape)}; "
+                "it must be [batch or pages, tokens, heads, dim]."
+            )
+
+
 def _check_rows(
-    q: Tensor, k_cache: Tensor, seqlens: Any, batch_idx: Any, leftpad: Any, block_table: Any
+    q: Tensor,
+    k_cache: Tensor,
+    capacity: int,
+    seqlens: Any,
+    batch_idx: Any,
+    leftpad: Any,
+    block_table: Any,
 ) -> None:
-    if q.ndim != 4 or k_cache.ndim != 4:
-        raise ValueError(
-            f"q has shape {list(q.shape)} and k_cache {list(k_cache.shape)}; "
-            "both must be [batch or pages, tokens, heads, dim]."
-        )
     if block_table is not None and (batch_idx is not None or leftpad is not None):
         raise ValueError("block_table can't go with cache_batch_idx or cache_leftpad.")
     if block_table is None and batch_idx is None and k_cache.shape[0] < q.shape[0]:
         raise ValueError(f"q has batch size {q.shape[0]}, but k_cache only {k_cache.shape[0]}.")
-    capacity = k_cache.shape[1] * (1 if block_table is None else block_table.shape[-1])
     for name, x, highest in (
         ("cache_seqlens", seqlens, capacity),
         ("cache_batch_idx", batch_idx, k_cache.shape[0] - 1),
