@@ -12,6 +12,7 @@ from attnpin.backends.base import Installation
 from attnpin.backends.registry import BACKENDS
 from attnpin.cli.main import COMMANDS, app
 from attnpin.dispatch import routing
+from attnpin.kernels.cpu import core
 
 H100 = "explain --device h100 --assume-installed flash2,flash3 --dtype bfloat16 --head-dim 128"
 
@@ -125,3 +126,33 @@ def test_the_package_runs_as_a_program():
     result = subprocess.run(line, capture_output=True, text=True, check=False)
     assert result.returncode == 2
     assert result.stderr.startswith("error: backend names an unknown backend")
+
+
+def test_explain_takes_a_device_as_nvidia_smi_names_it():
+    for name, known in (("NVIDIA-A100-SXM4-80GB", "a100"), ("GeForce-RTX-4090", "rtx4090")):
+        assert answer(f"explain --device {name}") == answer(f"explain --device {known}")
+
+
+def test_explain_refuses_a_call_that_attention_would():
+    assert "--mask" in run("explain --layout Packed --mask", status=2).stderr
+
+
+def test_doctor_names_the_instruction_set_and_survives_a_bad_one(monkeypatch, request):
+    name = core.kernels().name
+    assert f"CPU instruction set: {name}" in run("doctor").stdout
+    request.addfinalizer(core.kernels.cache_clear)
+    core.kernels.cache_clear()
+    monkeypatch.setenv("ATTNPIN_CPU_ISA", "mmx")
+    monkeypatch.setenv("NVTE_FUSED_ATTN", "perhaps")
+    report = answer("doctor", status=1)
+    assert report["instruction_set"]["in_use"] is None
+    assert name in report["instruction_set"]["available"]
+    assert report["problems"][0].startswith("NVTE_FUSED_ATTN=perhaps")
+    assert report["problems"][1].startswith("ATTNPIN_CPU_ISA is 'mmx'")
+
+
+@pytest.mark.parametrize("command", ["doctor", "explain"])
+def test_a_package_that_prints_on_import_spoils_no_json(monkeypatch, command):
+    monkeypatch.setattr(BACKENDS["flash2"], "installation", lambda: print("hi") or Installation())
+    routing.forget()
+    assert answer(command)

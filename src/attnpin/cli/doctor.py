@@ -2,6 +2,8 @@
 
 import os
 import platform
+import sys
+from contextlib import redirect_stdout
 from importlib import metadata
 from typing import Any
 
@@ -14,7 +16,7 @@ from attnpin.backends.base import Backend
 from attnpin.backends.limits import show
 from attnpin.backends.registry import BACKENDS
 from attnpin.cli.output import Json, print_json
-from attnpin.dispatch.environment import Resolved, resolve, variables_in_force
+from attnpin.dispatch.environment import Resolved, ignored_switches, resolve, variables_in_force
 from attnpin.dispatch.machines import LocalMachine, device_record, installation
 from attnpin.dispatch.selection import choose, exclusions
 from attnpin.kernels import NUMERICS_VERSION
@@ -27,7 +29,9 @@ _DEVICE_WORDS = {"cpu": "a CPU", "cuda": "a GPU"}
 
 def doctor(as_json: Json = False) -> None:
     """Report versions, devices, each backend's state, and the variables in force."""
-    report = _report()
+    # Looking for a backend imports its package, and what that prints is no part of the report.
+    with redirect_stdout(sys.stderr):
+        report = _report()
     if as_json:
         print_json(report)
     else:
@@ -37,7 +41,12 @@ def doctor(as_json: Json = False) -> None:
 
 
 def _report() -> dict[str, Any]:
-    problems = []
+    problems = ignored_switches()
+    try:
+        instruction_set = None if core.LOAD_ERROR else core.kernels().name
+    except ValueError as error:
+        problems.append(str(error))
+        instruction_set = None
     try:
         policy = resolve()
     except ValueError as error:
@@ -49,11 +58,12 @@ def _report() -> dict[str, Any]:
     if not any(chosen.values()):
         problems.append("No backend can run a plain causal call. `attnpin explain` says why.")
     variables = variables_in_force()
-    if os.environ.get("ATTNPIN_CPU_ISA"):
-        variables["ATTNPIN_CPU_ISA"] = os.environ["ATTNPIN_CPU_ISA"]
+    if os.environ.get(core.ISA_VARIABLE):
+        variables[core.ISA_VARIABLE] = os.environ[core.ISA_VARIABLE]
     return {
         "versions": _versions(),
         "devices": [_device(device, typical[device], chosen[device]) for device in typical],
+        "instruction_set": {"in_use": instruction_set, "available": list(core.instruction_sets())},
         "backends": {
             name: _state(backend, list(typical.values()), policy)
             for name, backend in BACKENDS.items()
@@ -87,8 +97,6 @@ def _device(device: torch.device, request: Request, chosen: str | None) -> dict[
     record = request.device
     if device.type == "cpu":
         details = f"{platform.machine()}, {torch.get_num_threads()} threads"
-        if not installation(BACKENDS["native"]).problem:
-            details += f", {core.kernels().name} kernels"
     else:
         details = f"{record.name}, capability {show(record.capability)}"
         details += f", cuDNN {record.cudnn_version or 'absent'}"
@@ -135,19 +143,24 @@ def _print(report: dict[str, Any]) -> None:
     # Package errors may hold square brackets, which Rich would take for markup.
     console = Console(markup=False, highlight=False)
     if not console.is_terminal:
-        console.width = 200  # a log or a bug report is better searched than wrapped
+        console.width = 400  # a log or a bug report is better searched than wrapped
     versions = (f"{name} {version}" for name, version in report["versions"].items() if version)
     console.print(", ".join(versions), end="\n\n")
     for device in report["devices"]:
         chosen = device["causal_call_runs_on"] or "nothing"
         console.print(f"{device['device']}: {device['details']}; a causal call runs on {chosen}")
+    in_use, available = report["instruction_set"].values()
+    if available:
+        console.print(f"CPU instruction set: {in_use or 'none'} (of {', '.join(available)})")
 
     table = Table("backend", "state", "version", "notes", box=None, pad_edge=False)
     for name, state in report["backends"].items():
         remedy = state["remedy"] and f"to mend: {state['remedy']}"
         notes = "\n".join(filter(None, (state["reason"], remedy, state["hardware"])))
         table.add_row(name, state["state"], state["version"] or "", notes)
-    console.print("", table, "")
+    with console.capture() as captured:
+        console.print("", table, "")
+    typer.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
     settings = [f"{name}={value}" for name, value in report["variables"].items()]
     console.print("Variables in force:", *(settings or ["none"]), sep="\n  " if settings else " ")

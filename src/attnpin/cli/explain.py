@@ -1,6 +1,9 @@
 """`attnpin explain`."""
 
-from typing import Annotated, Any, get_args
+import re
+import sys
+from contextlib import redirect_stdout
+from typing import Annotated, Any, cast, get_args
 
 import torch
 import typer
@@ -12,8 +15,8 @@ from attnpin.dispatch.machines import KNOWN_DEVICES, AssumedMachine, LocalMachin
 from attnpin.dispatch.selection import Machine, decide
 from attnpin.records.call import Layout
 from attnpin.records.device import Device
-from attnpin.records.names import FAMILIES, members
-from attnpin.records.policy import Policy, exclusions
+from attnpin.records.names import AUTO, FAMILIES, members
+from attnpin.records.policy import Policy, canonical
 from attnpin.records.request import Request
 
 
@@ -65,13 +68,14 @@ def explain(
     policy = resolve(
         Policy(backend, exclude=exclude, deterministic=deterministic, invariant=invariant)
     )
+    layout = _layout(layout, page_size, training, mask or bias)
     record, machine = _machine(device, assume_installed)
     request = Request(
         record,
         _dtype(dtype or ("float32" if record.type == "cpu" else "bfloat16")),
         head_dim,
         value_dim or head_dim,
-        layout=_layout(layout, page_size, training),
+        layout=cast(Layout, layout),
         page_size=(page_size or 256) if layout == "paged" else 0,
         grouped=grouped,
         causal=causal,
@@ -88,7 +92,8 @@ def explain(
         invariant=policy.invariant,
         autotune=policy.autotune,
     )
-    decision = decide(request, policy, machine)
+    with redirect_stdout(sys.stderr):  # what a package prints on import would spoil the JSON
+        decision = decide(request, policy, machine)
     if as_json:
         print_json(decision.as_json())
     else:
@@ -100,12 +105,16 @@ def explain(
 
 
 def _machine(name: str | None, assume_installed: str | None) -> tuple[Device, Machine]:
-    listed = exclusions(assume_installed or "", "--assume-installed")
+    listed = canonical(assume_installed or "", "--assume-installed")
+    if AUTO in listed:
+        raise ValueError("--assume-installed holds 'auto'. Name generations, or 'flash' for all.")
     present = {member for item in listed for member in members(item)}
     # Every other backend comes with attnpin or with torch.
     assumed = AssumedMachine(missing=set(FAMILIES["flash"]) - present)
-    if name is not None and name.lower() in KNOWN_DEVICES:
-        return KNOWN_DEVICES[name.lower()], assumed
+    # As nvidia-smi prints it, too: "NVIDIA H100 80GB HBM3", "NVIDIA GeForce RTX 4090".
+    for word in re.sub(r"rtx[ _-]", "rtx", (name or "").lower()).replace("-", " ").split():
+        if word in KNOWN_DEVICES:
+            return KNOWN_DEVICES[word], assumed
     try:
         device = torch.device(parse_device(name))
     except ValueError as error:
@@ -115,14 +124,19 @@ def _machine(name: str | None, assume_installed: str | None) -> tuple[Device, Ma
 
 
 def _dtype(name: str) -> torch.dtype:
-    return torch.float64 if name.lower() in ("float64", "fp64") else parse_dtype(name)
+    is_double = name.strip().lower().removeprefix("torch.") in ("float64", "fp64")
+    return torch.float64 if is_double else parse_dtype(name)
 
 
-def _layout(name: str, page_size: int | None, training: bool) -> Any:
+def _layout(name: str, page_size: int | None, training: bool, per_score: bool) -> str:
+    """Refuses what `attention` would."""
+    name = name.strip().lower()
     if name not in get_args(Layout):
         raise ValueError(f"--layout is {name!r}. Choose from {', '.join(get_args(Layout))}.")
     if page_size is not None and name != "paged":
         raise ValueError(f"--page-size is {page_size}, but --layout is {name}. Use --layout paged.")
     if training and name == "paged":
         raise ValueError("--layout paged has no gradients, so it can't go with --training.")
+    if per_score and name == "packed":
+        raise ValueError("--layout packed can't go with --mask or --bias. Use --layout padded.")
     return name
