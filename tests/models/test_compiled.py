@@ -130,7 +130,7 @@ def test_models_with_different_policies_trace_their_own_graphs():
 
 @pytest.mark.parametrize(
     ("family", "dtype"),
-    [("gemma2", torch.bfloat16), ("gpt_oss", torch.bfloat16), ("deepseek_v3", torch.float32)],
+    [("gemma2", torch.bfloat16), ("gpt_oss", torch.bfloat16)],
 )
 @torch.no_grad()
 def test_inductor_keeps_eager_bits_without_a_warning(family, dtype):

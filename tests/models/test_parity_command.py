@@ -63,7 +63,8 @@ def test_a_backend_that_breaks_its_promise_fails(monkeypatch):
 
 def test_a_backend_that_runs_out_of_time_is_not_called_the_same():
     (result,) = attention.check_backends(["reference"], "cpu", torch.float32, print, 0).values()
-    assert set(result.lines.values()) == {"not tried"}
+    assert result.lines["strides and alignment"] != "not tried"
+    assert [result.lines[line] for line in ("decoding", "another process")] == ["not tried"] * 2
 
 
 def test_a_model_is_shown_stock_beside_pinned(folder):

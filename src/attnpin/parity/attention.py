@@ -133,6 +133,8 @@ LINES: dict[str, Callable[[Trial], Iterable[tuple[Tensor, Tensor]]]] = {
     "thread count": Trial.threads,
     "compilation": Trial.compilation,
 }
+# The lines for which flex compiles another kernel.
+_RECOMPILING = (Trial.batch, Trial.decoding, Trial.threads, Trial.compilation)
 
 
 class BackendResult(NamedTuple):
@@ -151,7 +153,7 @@ def check_backends(
     progress: Callable[[str], None],
     allowance: float = math.inf,
 ) -> dict[str, BackendResult]:
-    """A backend that promises nothing is given `allowance` seconds; flex compiles for each line."""
+    """After `allowance` seconds, a backend that promises nothing is spared the costly lines."""
     results, digests = {}, {}
     for backend in backends:
         progress(f"{backend}: one sequence")
@@ -161,7 +163,7 @@ def check_backends(
         lines = dict.fromkeys([*LINES, PROCESS], NOT_TRIED)
         results[backend] = BackendResult(trial.promised, lines)
         for line, pairs in LINES.items():
-            if time.monotonic() < deadline:
+            if pairs not in _RECOMPILING or time.monotonic() < deadline:
                 progress(f"{backend}: {line}")
                 lines[line] = _outcome(pairs(trial))
         if time.monotonic() < deadline:

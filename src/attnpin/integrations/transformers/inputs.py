@@ -58,7 +58,7 @@ def complete(arguments: dict[str, Any], habits: Habits, invariant: bool) -> None
         _derive_positions(arguments, tokens, mask_BK, habits)
     if given is None and cache is None and habits.forwards_keywords:
         # Without a mask or a cache, transformers looks for documents itself, with a dense mask.
-        arguments["attention_mask"] = nothing_padded(*tokens.shape[:2], tokens.device)
+        arguments["attention_mask"] = nothing_padded(tokens)
 
 
 def note_documents(arguments: dict[str, Any], output: Any) -> None:
@@ -122,7 +122,8 @@ def _derive_positions(
 def _separate_documents(
     arguments: dict[str, Any], tokens: Tensor, mask_BK: Tensor | None, habits: Habits
 ) -> None:
-    positions, boundaries = arguments.get("position_ids"), _boundaries(arguments)
+    positions: Any = arguments.get("position_ids")
+    boundaries = _boundaries(arguments)
     if boundaries is None and (positions is None or positions.ndim != 2):
         return
     batch, length = tokens.shape[:2]

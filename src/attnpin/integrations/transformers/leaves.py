@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections.abc import Callable
 from typing import Any, get_args
 
 import torch
@@ -20,7 +21,7 @@ from attnpin.invariant.norms import layer_norm, rms_norm
 from attnpin.kernels.primitives import Activation
 from attnpin.records.errors import InvarianceError
 
-_STOCK_ACTIVATIONS = {
+_STOCK_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "sigmoid": torch.sigmoid,
     "gelu": functional.gelu,

@@ -38,9 +38,9 @@ class Visibility(NamedTuple):
         return self
 
 
-def nothing_padded(batch: int, length: int, device: torch.device) -> Tensor:
+def nothing_padded(tokens: Tensor) -> Tensor:
     """An all-true mask that says so by its strides, which even a traced function can read."""
-    return torch.ones((), dtype=torch.bool, device=device).expand(batch, length)
+    return torch.ones((), dtype=torch.bool, device=tokens.device).expand(tokens.shape[:2])
 
 
 def is_all_real(mask_BK: Tensor) -> bool:

@@ -44,7 +44,7 @@ def check_attention(root: nn.Module, invariant: bool) -> None:
     layers = [(name, module) for name, module in root.named_modules() if _is_attention(module)]
     for name, module in layers:
         innermost = not any(map(_is_attention, list(module.modules())[1:]))
-        if innermost and not _uses_registry(type(module)):
+        if innermost and not _uses_registry(module):
             raise error(
                 f"{describe(name, module)} computes attention itself, without transformers' "
                 "AttentionInterface, so a pin would not reach it. Have it look up its function in "
@@ -69,11 +69,16 @@ def check_cache(cache: Any) -> None:
 
 
 def _is_attention(module: nn.Module) -> bool:
-    return type(module).__name__.endswith("Attention") or _uses_registry(type(module))
+    return type(module).__name__.endswith("Attention") or _uses_registry(module)
+
+
+def _uses_registry(module: nn.Module) -> bool:
+    kind: Any = type(module)
+    return _class_uses_registry(kind)
 
 
 @cache
-def _uses_registry(kind: type) -> bool:
+def _class_uses_registry(kind: Any) -> bool:
     for base in kind.__mro__:
         functions = [inspect.unwrap(f) for f in vars(base).values() if inspect.isfunction(f)]
         names = {name for f in functions if inspect.isfunction(f) for name in f.__code__.co_names}
