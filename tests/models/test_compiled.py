@@ -187,6 +187,12 @@ def test_a_graph_break_in_the_middle_keeps_the_bits():
     assert torch.equal(found, expected)
 
 
+def test_an_exported_model_keeps_the_bits():
+    model, batch = pinned(num_hidden_layers=1, use_cache=False), padded(ROWS, "left")
+    exported = torch.export.export(model, (), padded(ROWS)).module()
+    assert torch.equal(models.real_logits(exported, batch), models.real_logits(model, batch))
+
+
 def test_options_that_would_change_bits_are_refused():
     model = pinned()
     with pytest.raises(ValueError, match="emulate_precision_casts"):

@@ -141,5 +141,13 @@ def test_autocast(family):
         models.assert_sampling_equals_training(model)
 
 
+def test_it_is_generates_logits_that_match_and_not_its_scores():
+    model, (row,) = pinned(), sequences(5)
+    asked = {"output_logits": True, "output_scores": True, "return_dict_in_generate": True}
+    output = model.generate(row[None], do_sample=True, top_k=3, max_new_tokens=1, **asked)
+    assert torch.equal(output.logits[0][0], models.alone(model, [row])[-1])
+    assert output.scores[0].isfinite().sum() == 3
+
+
 def test_float16():
     assert attnpin.verify(pinned("gemma2", torch.float16)).ok

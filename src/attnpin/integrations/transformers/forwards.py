@@ -4,6 +4,7 @@ import inspect
 import threading
 from collections.abc import Callable
 from functools import partial
+from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -53,6 +54,11 @@ class Forward:
     def __signature__(self) -> inspect.Signature:
         """`generate` and `Trainer` decide from this what to pass."""
         return inspect.signature(self.previous or type(self.module).forward.__get__(self.module))
+
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` names what it traces by this."""
+        return type(self.module).forward.__code__
 
     def install(self) -> None:
         vars(self.module).update({_slot(self.module): self, _MARK: self})
