@@ -1,6 +1,7 @@
-"""Finding the FlashAttention packages, in every state that people have them in."""
+"""Finding optional packages, in every state that people have them in."""
 
 import importlib
+import sys
 from importlib import metadata
 
 import pytest
@@ -86,3 +87,10 @@ def test_flash3_is_found_inside_its_package_too(install):
 def test_a_flash3_that_cannot_return_lse_is_too_old(install):
     install("flash3", "def flash_attn_func(q, k, v, sm_margin=0): ...")
     assert "too old" in BACKENDS["flash3"].installation().problem
+
+
+def test_flex_is_unavailable_when_triton_would_break_the_compiler(tmp_path, monkeypatch):
+    (tmp_path / "triton.py").write_text("raise OSError('libcuda.so.1: no such file')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "triton", raising=False)
+    assert "libcuda.so.1" in BACKENDS["flex"].installation().problem

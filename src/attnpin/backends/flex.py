@@ -58,16 +58,20 @@ class Flex(Adapter):
 
     def installation(self) -> Installation:
         version = str(torch.__version__)
-        if torch.cuda.is_available():
-            try:
-                importlib.import_module("triton")
-            except Exception as error:
-                problem = f"it compiles with Triton, whose import raised {error!r}"
-                return Installation(version, problem, "pip install triton")
-        elif sys.platform == "darwin" or "AVX" not in torch.backends.cpu.get_cpu_capability():
+        on_gpu = torch.cuda.is_available()
+        try:
+            importlib.import_module("triton")
+        except Exception as error:
+            # On a CPU torch's compiler does without Triton, but survives only an ImportError.
+            if on_gpu or not isinstance(error, ImportError):
+                problem = f"torch's compiler imports Triton, which raised {error!r}"
+                return Installation(version, problem, "pip install --force-reinstall triton")
+        if on_gpu:
+            return Installation(version)
+        if sys.platform == "darwin" or "AVX" not in torch.backends.cpu.get_cpu_capability():
             problem = "on a CPU, torch compiles it only for AVX2 or AVX-512, and not on macOS"
             return Installation(version, problem, "choose native")
-        elif not shutil.which(os.environ.get("CXX", "cl" if sys.platform == "win32" else "g++")):
+        if not shutil.which(os.environ.get("CXX", "cl" if sys.platform == "win32" else "g++")):
             return Installation(version, "it needs a C++ compiler", "install g++, or set CXX")
         return Installation(version)
 
