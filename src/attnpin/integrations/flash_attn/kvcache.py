@@ -15,6 +15,8 @@ from attnpin.dispatch.indices import check_indices
 from attnpin.integrations.flash_attn.functions import number, score_keywords
 from attnpin.records.call import NO_WINDOW
 
+_INTEGERS: tuple[Any, ...] = (int, torch.SymInt)
+
 
 @torch.no_grad()
 def flash_attn_with_kvcache(
@@ -95,8 +97,8 @@ def _for_each_row(cache_seqlens: Any, q: Tensor) -> Tensor | None:
     if isinstance(cache_seqlens, Tensor):
         return cache_seqlens if cache_seqlens.ndim else cache_seqlens.expand(q.shape[0])
     length = number(cache_seqlens)
-    if isinstance(length, (int, torch.SymInt)):
-        return q.new_zeros(q.shape[:1], dtype=torch.int32) + length
+    if isinstance(length, _INTEGERS):
+        return q.new_full(q.shape[:1], length, dtype=torch.int32)
     return cache_seqlens
 
 
