@@ -11,6 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 
 import attnpin
+from attnpin.integrations.transformers import compilers
 
 pytestmark = pytest.mark.filterwarnings("ignore:This model is pinned")
 ROWS = sequences(9, 5)
@@ -200,3 +201,9 @@ def test_options_that_would_change_bits_are_refused():
     options = attnpin.compile(model, mode="reduce-overhead").get_compiler_config()
     assert options["triton.cudagraphs"]
     assert options["emulate_precision_casts"]
+
+
+def test_an_inductor_too_old_to_keep_the_bits_is_refused(monkeypatch):
+    monkeypatch.setattr(compilers, "INDUCTOR_CAN_BE_EXACT", False)
+    with pytest.raises(attnpin.InvarianceError, match=r"Upgrade to torch 2\.13.*aot_eager"):
+        attnpin.compile(pinned(num_hidden_layers=1))

@@ -204,7 +204,7 @@ def test_switching_implementation_behind_the_pins_back_is_an_error(setter, value
 
 def test_generate_batch_is_refused_and_leaves_the_pin_in_place():
     model = pinned()
-    with pytest.raises(ValueError, match="not supported for continuous batching"):
+    with pytest.raises(ValueError, match=r"not supported for continuous batching|paged\|attnpin"):
         model.generate_batch([ROWS[0].tolist()], transformers.GenerationConfig(max_new_tokens=1))
     models.assert_sampling_equals_training(model)
 

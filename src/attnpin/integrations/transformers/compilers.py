@@ -14,6 +14,8 @@ EXACT_OPTIONS = {
     "cpp.enable_floating_point_contract_flag": "off",
     "cpp.enable_unsafe_math_opt_flag": False,
 }
+# Older releases drop some 16-bit roundings whatever the options say.
+INDUCTOR_CAN_BE_EXACT = bool(torch.__version__ >= "2.13.0a0")
 _EAGER_BACKENDS = ("eager", "aot_eager")
 
 
@@ -49,5 +51,6 @@ def _keeps_bits(compiler: Any) -> bool:
     backend = getattr(compiler, "_torchdynamo_orig_backend", compiler)
     name = getattr(backend, "compiler_name", None)
     if name == "inductor":
-        return EXACT_OPTIONS.items() <= getattr(backend, "config", {}).items()
+        options = getattr(backend, "config", {})
+        return INDUCTOR_CAN_BE_EXACT and EXACT_OPTIONS.items() <= options.items()
     return name in _EAGER_BACKENDS

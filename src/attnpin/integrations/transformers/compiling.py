@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from attnpin.integrations.transformers import compilers
 from attnpin.integrations.transformers.compilers import EXACT_OPTIONS
 from attnpin.integrations.transformers.state import pins_in
+from attnpin.records.errors import InvarianceError
 
 
 def compile(model: nn.Module, **keywords: Any) -> Any:
@@ -16,7 +18,13 @@ def compile(model: nn.Module, **keywords: Any) -> Any:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module.")
+    invariant_pins = [pin for pin in pins_in(model) if pin.policy.invariant]
     if keywords.get("backend", "inductor") == "inductor":
+        if invariant_pins and not compilers.INDUCTOR_CAN_BE_EXACT:
+            raise InvarianceError(
+                f"Inductor in torch {torch.__version__} can't keep an invariant model's bits. "
+                "Upgrade to torch 2.13 or later, or pass backend='aot_eager'."
+            )
         mode, given = keywords.pop("mode", None), keywords.get("options") or {}
         for name, needed in EXACT_OPTIONS.items():
             if given.get(name, needed) != needed:
@@ -25,9 +33,8 @@ def compile(model: nn.Module, **keywords: Any) -> Any:
                     f"{needed!r}. Leave it out, or use torch.compile."
                 )
         keywords["options"] = {**_options_of(mode, keywords), **given, **EXACT_OPTIONS}
-    for pin in pins_in(model):
-        if pin.policy.invariant:
-            pin.refresh()  # which a compiled pass never does
+    for pin in invariant_pins:
+        pin.refresh()  # which a compiled pass never does
     return torch.compile(model, **keywords)
 
 

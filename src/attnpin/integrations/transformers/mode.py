@@ -44,7 +44,7 @@ class InvariantMode(TorchFunctionMode):
                 return result
         result = func(*args, **kwargs)
         # An operator that returns nothing has written somewhere.
-        computed = bool(given) if result is None else bool(_floats_in(result))
+        computed = len(given if result is None else _floats_in(result)) > 0
         if (computed and name not in SOUND_IN_EAGER) or (computed and given) or name in UNSOUND:
             if not self.lenient and not _is_torchs_own_call():
                 raise Refusal(_complaint(name, given))
