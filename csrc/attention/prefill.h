@@ -98,6 +98,7 @@ class Prefill {
     for (i64 v = 0; v < block_.vectors; ++v) {
       Vec largest = load(tops_ + v * kLanes);
       tile.each_score(v, values, [&](i64 at, Score score) {
+        prefetch(reinterpret_cast<const char*>(values + at), kTileSize * sizeof(float));
         largest = larger(score.value, largest);
         store(values + at, score.value);
       });

@@ -44,8 +44,9 @@ class ScoreTile {
       const Range rows = rows_seeing(strip);
       if (rows.empty()) continue;
       const i64 first = rows.begin / kLanes * kLanes;
+      const Shape shape{strip.size(), rows.end - first, depth};
       multiply(dots + j * kBlockRows + first, kBlockRows, by_key.from(j), by_lane.from(0, first),
-               {strip.size(), rows.end - first, depth}, Into::overwrite);
+               shape, Into::overwrite, step > kTileRows ? following(by_key, shape) : Fetch{});
     }
   }
 
@@ -76,8 +77,10 @@ class ScoreTile {
       const Range keys = all_in_reach_ ? keys_ : block_.keys_seen(rows).within(keys_);
       if (keys.empty()) continue;
       const i64 j = keys.begin - keys_.begin;
+      const Shape shape{rows.size(), length, keys.size()};
       multiply_transposed(sums + r * pitch, pitch, Packed{tile, kBlockRows}.from(j, r),
-                          by_key.from(j), {rows.size(), length, keys.size()}, Into::continue_chain);
+                          by_key.from(j), shape, Into::continue_chain,
+                          step > kTileRows ? following(by_key, shape) : Fetch{});
     }
   }
 
@@ -93,6 +96,13 @@ class ScoreTile {
   }
 
  private:
+  // The next tile's keys lie right after this one's, and in a long sequence far from any cache.
+  Fetch following(Packed by_key, Shape shape) const {
+    const auto* words = reinterpret_cast<const char*>(by_key.words);
+    return fetch_during(shape, words + 4 * keys_.size() * by_key.pitch,
+                        4 * keys_.size() * by_key.pitch);
+  }
+
   Range rows_seeing(Range strip) const {
     if (all_in_reach_) return {0, block_.count};
     return block_.rows_seeing({keys_.begin + strip.begin, keys_.begin + strip.end});

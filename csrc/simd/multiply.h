@@ -110,12 +110,20 @@ void multiply_tiles(const Tile& whole, i64 rows, i64 columns) {
           multiply_tile<Step, decltype(r)::value, decltype(v)::value>(tile);
         });
       });
+      if (tile.fetch.from) tile.fetch.from += tile.fetch.step * tile.depth;
     }
 }
 
 struct Shape {
   i64 rows, columns, depth;  // depth in words, at least 1; columns are rounded up to whole vectors
 };
+
+// Spreads the prefetching of `bytes` over a product of this shape.
+inline Fetch fetch_during(Shape shape, const char* from, i64 bytes) {
+  const i64 steps =
+      ceil_div(shape.rows, kTileRows) * ceil_div(shape.columns, kTileWidth) * shape.depth;
+  return {from, ceil_div(bytes, steps)};
+}
 
 // c = a @ b
 inline void multiply(float* c, i64 c_pitch, Packed a, Packed b, Shape shape, Into into,
@@ -130,8 +138,9 @@ inline void multiply(float* c, i64 c_pitch, Packed a, Packed b, Shape shape, Int
 }
 
 // c = a.T @ b, for float32 words.
-inline void multiply_transposed(float* c, i64 c_pitch, Packed a, Packed b, Shape shape, Into into) {
-  const Tile tile{c, c_pitch, a.words, 1, a.pitch, b.words, b.pitch, shape.depth, into, {}};
+inline void multiply_transposed(float* c, i64 c_pitch, Packed a, Packed b, Shape shape, Into into,
+                                Fetch fetch) {
+  const Tile tile{c, c_pitch, a.words, 1, a.pitch, b.words, b.pitch, shape.depth, into, fetch};
   multiply_tiles<SingleStep>(tile, shape.rows, shape.columns);
 }
 
