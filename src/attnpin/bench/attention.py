@@ -7,11 +7,11 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import attnpin
 from attnpin.backends.limits import show
 from attnpin.bench import peers
+from attnpin.bench.peers import sdpa
 from attnpin.bench.work import OURS, Run, Work
 
 ours = partial(attnpin.attention, policy=attnpin.Policy("native", invariant=True))
@@ -184,7 +184,7 @@ def growth(sizes: Sizes) -> Iterator[Work]:
 
     one_head = _inputs(2 * length, dim, torch.float32, heads=(1, 1))
     _, k, v = _inputs(8 * sizes.longest, dim, torch.float32, heads=(1, 1))
-    runs = {
+    runs: dict[str, Run] = {
         f"prefill, {HEADS} heads": partial(ours, *_inputs(length, dim, torch.float32), causal=True),
         "prefill, 1 head": partial(ours, *(x.clone() for x in one_head), causal=True),
         "forward + backward, 1 head": _with_backward(partial(ours, causal=True), one_head),

@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from attnpin.bench.work import Run
+
+sdpa: Callable[..., Tensor] = torch.nn.functional.scaled_dot_product_attention
 
 Visible = Callable[[Tensor, Tensor], Tensor]  # of a query's and a key's index
 

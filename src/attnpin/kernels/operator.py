@@ -13,7 +13,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 def _is_observed() -> bool:
     """Whether something records operators, and would miss a direct call."""
-    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())  # type: ignore[attr-defined]
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
 
 
 def _function(name: str, **methods: Callable[..., Any]) -> Any:
