@@ -62,10 +62,11 @@ def test_contenders_take_turns():
 
 def test_ratios_are_against_the_fastest_peer_and_the_machine(monkeypatch):
     monkeypatch.setattr(timing, "seconds", lambda run: run())
+    monkeypatch.setattr(machine, "fma_peak", lambda: machine.Limit("peak", lambda: 0.5, 50e9))
     work = Work(
         "g", "c", {OURS: lambda: 2.0, "slow": lambda: 8.0, "fast": lambda: 3.0}, flops=150e9
     )
-    result = results.measure(work, machine.Machine("", "", 2, "", 100, 10), 0)
+    result = results.measure(work, 0)
     assert (result.fastest_peer, result.speedup, result.speedups["slow"]) == ("fast", 1.5, 4)
     assert result.contenders[OURS].share_of_limit == 0.75
 

@@ -3,14 +3,17 @@
 import platform
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from attnpin.bench.timing import seconds
+from attnpin.bench.work import Run
 from attnpin.kernels.cpu import core
 
-_STREAMED_FLOATS = 1 << 28  # 1 GiB, beyond any cache
+_STREAMED_FLOATS = 1 << 27  # 512 MiB, beyond the caches
 
 
 @dataclass(frozen=True)
@@ -29,15 +32,38 @@ def _cpu_name() -> str:
     return found[1] if found else platform.processor() or platform.machine()
 
 
-def measure_machine(tries: int = 7) -> Machine:
-    """Each limit is the best of several tries, with the widest vectors that the processor has."""
-    in_use, threads = core.kernels().name, torch.get_num_threads()
-    widest = next(iter(core.instruction_sets().values()))
-    rounds = 4_000_000
-    flops = widest.spin_fma(threads, rounds)
-    spin_s = min(seconds(lambda: widest.spin_fma(threads, rounds)) for _ in range(tries))
-    data = torch.ones(_STREAMED_FLOATS, dtype=torch.float32)
-    readers = (lambda: widest.read_memory(threads, core.view(data)), data.sum)
-    read_s = min(seconds(read) for read in readers for _ in range(tries))
-    gflops, gb_s = flops / spin_s / 1e9, data.nbytes / read_s / 1e9
-    return Machine(_cpu_name(), in_use, threads, str(torch.__version__), gflops, gb_s)
+@dataclass(frozen=True)
+class Limit:
+    """A loop that does nothing but `amount` flops, or bytes of reading."""
+
+    name: str
+    run: Run
+    amount: float
+
+    def best_rate(self, tries: int = 15) -> float:
+        return self.amount / min(seconds(self.run) for _ in range(tries))
+
+
+def _widest_kernels() -> Any:
+    core.kernels()  # explains a core that didn't load
+    return next(iter(core.instruction_sets().values()))
+
+
+def fma_peak() -> Limit:
+    spin = partial(_widest_kernels().spin_fma, torch.get_num_threads(), 1_000_000)
+    return Limit("float32 FMA peak", spin, spin())
+
+
+def read_bandwidth() -> Limit:
+    kernels, data = _widest_kernels(), torch.ones(_STREAMED_FLOATS, dtype=torch.float32)
+
+    def read() -> object:
+        return kernels.read_memory(torch.get_num_threads(), core.view(data))
+
+    return Limit("read bandwidth", read, data.nbytes)
+
+
+def measure_machine() -> Machine:
+    gflops, gb_s = (limit().best_rate() / 1e9 for limit in (fma_peak, read_bandwidth))
+    threads, version = torch.get_num_threads(), str(torch.__version__)
+    return Machine(_cpu_name(), core.kernels().name, threads, version, gflops, gb_s)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from attnpin.bench.machine import Machine
+from attnpin.bench import machine
 from attnpin.bench.memory import peak_bytes
 from attnpin.bench.timing import interleave
 from attnpin.bench.work import OURS, Work
@@ -33,19 +33,17 @@ class Result:
         return self.speedups[self.fastest_peer]
 
 
-def _limit(work: Work, machine: Machine) -> tuple[str | None, float]:
-    """What bounds the work, and the seconds that it would take at that bound."""
-    if work.flops:
-        return "float32 FMA peak", work.flops / machine.fma_peak_gflops / 1e9
-    if work.bytes_read:
-        return "read bandwidth", work.bytes_read / machine.read_bandwidth_gb_s / 1e9
-    return None, 0.0
-
-
-def measure(work: Work, machine: Machine, budget_s: float) -> Result:
-    limit, least_s = _limit(work, machine)
+def measure(work: Work, budget_s: float) -> Result:
+    # The limit takes its turn with the contenders, since a shared machine's speed drifts.
+    limit = (
+        machine.fma_peak() if work.flops else machine.read_bandwidth() if work.bytes_read else None
+    )
+    timings = interleave(work.contenders | ({limit.name: limit.run} if limit else {}), budget_s)
+    least_s = 0.0
+    if limit:
+        least_s = timings.pop(limit.name).median_s * (work.flops or work.bytes_read) / limit.amount
     entries = {}
-    for name, timing in interleave(work.contenders, budget_s).items():
+    for name, timing in timings.items():
         peak, extra = peak_bytes(work.contenders[name]), None
         if peak is not None and work.tensor_bytes:
             extra = max(0, peak - work.result_bytes) / work.tensor_bytes
@@ -61,4 +59,4 @@ def measure(work: Work, machine: Machine, budget_s: float) -> Result:
     ours = entries[OURS].median_s
     speedups = {name: entry.median_s / ours for name, entry in entries.items() if name != OURS}
     fastest = min(speedups, key=speedups.__getitem__)
-    return Result(work.group, work.case, limit, entries, speedups, fastest)
+    return Result(work.group, work.case, limit.name if limit else None, entries, speedups, fastest)

@@ -53,7 +53,7 @@ def bench(
     for group in work:
         for each in group:
             typer.echo(f"{each.group}: {each.case}", err=True)
-            results.append(measure(each, machine, budget_s=0.1 if quick else 2.0))
+            results.append(measure(each, budget_s=0.1 if quick else 2.0))
 
     if as_json:
         print_json({"machine": asdict(machine), "results": [asdict(each) for each in results]})
