@@ -10,13 +10,15 @@ namespace attnpin::ATTNPIN_ISA {
 // memory, taking them together reads it in order.
 class Decode {
  public:
+  static constexpr i64 kMostHeads = 16;
+
   Decode(const Head& first, i64 heads, Range rows)
       : first_(first), call_(first.call), heads_(heads), rows_(rows) {}
 
   // With several threads, they share the keys and then the value columns.
-  void run(int threads) {
+  void run(Words words, int threads) {
     const Lines keys = first_.key_lines(call_.k, keys_, table_.data<const char*>());
-    for (i64 h = 0; h < heads_; ++h) pack_queries(h);
+    for (i64 h = 0; h < heads_; ++h) pack_queries(h, words);
     const Range all_keys{0, keys_.size()};
     const i64 key_share = round_up(ceil_div(max(1, keys_.size()), threads), kKeyTile);
     parallel_for(threads, ceil_div(keys_.size(), key_share),
@@ -34,6 +36,8 @@ class Decode {
 
  private:
   static constexpr i64 kKeyTile = 16;
+  // Little enough that what is fetched and what is in use both fit the first-level cache.
+  static constexpr i64 kBytesAhead = 8 << 10;
 
   Row row(i64 index) const {
     Row row = first_.row(rows_.begin + index % count_);
@@ -45,50 +49,47 @@ class Decode {
   float& top(i64 row) const { return tops_.data()[row]; }
   float& weight_sum(i64 row) const { return tops_.data()[heads_ * count_ + row]; }
 
-  static Lines shifted(Lines lines, i64 bytes) {
-    lines.table ? void(lines.stride += bytes) : void(lines.base += bytes);
-    return lines;
+  // Whether a token's lines for all our heads are one run of memory.
+  bool heads_adjoin(const Lines& lines, const Tensor& tensor) const {
+    return heads_ > 1 && tensor.stride[2] == lines.bytes() && lines.length == tensor.size[3];
   }
 
-  // What to prefetch while head h works on a tile. For several heads, the next tile's share of
-  // memory in address order; for one, a tile further on, since one tile takes too little time.
-  Lines upcoming(const Lines& lines, const Tensor& tensor, i64 tile, i64 h) const {
-    const i64 bytes = lines.length * width(lines.dtype);
-    const i64 begin = tile + kKeyTile * (heads_ > 1 ? 1 : ceil_div(2048, bytes));
-    if (begin >= lines.count) return lines.only({0, 0});
-    const Range next = Range{begin, begin + kKeyTile}.within({0, lines.count});
-    if (tensor.stride[2] != bytes || kKeyTile % heads_ != 0 ||
-        bytes != tensor.size[3] * width(lines.dtype))
-      return shifted(lines.only(next), h * tensor.stride[2]);
-    const Range share = next.piece(h, kKeyTile / heads_);
-    Lines tokens = lines.only(share.empty() ? Range{0, 0} : share);
-    tokens.length *= heads_;
-    return tokens;
+  Lines whole_tokens(const Lines& lines, Range tokens) const {
+    Lines runs = lines.those_in(tokens);
+    runs.length *= heads_;
+    return runs;
   }
 
-  void pack_queries(i64 h) const {
+  // How many keys ahead to prefetch, in whole tiles.
+  i64 keys_ahead(const Lines& lines) const {
+    return kKeyTile * ceil_div(kBytesAhead, kKeyTile * heads_ * lines.bytes());
+  }
+
+  void pack_queries(i64 h, Words words) {
     const char* table[kFewRows];
     for (i64 r = 0; r < count_; ++r) {
       const Row at = row(h * count_ + r);
       table[r] = call_.q.at(at.batch, at.slot, at.head);
     }
-    pack_for_dots(listed(call_.q.dtype, table, count_, call_.q.size[3]),
-                  queries_.data() + h * count_ * query_pitch_);
+    queries_[h] = FewRows::of(listed(call_.q.dtype, table, count_, call_.q.size[3]), words,
+                              query_words_.data() + h * query_size_);
   }
 
   void dot_keys(const Lines& keys, Range some) const {
+    const i64 ahead = keys_ahead(keys), stride = call_.k.stride[2];
+    // Each head then prefetches its share of the next tile, in address order.
+    const bool in_order = heads_adjoin(keys, call_.k) && kKeyTile % heads_ == 0;
+    const i64 share = in_order ? kKeyTile / heads_ : kKeyTile;
+    const i64 share_of_part = ceil_div(share * kLanes, kKeyTile);
     for (i64 tile = some.begin; tile < some.end; tile += kKeyTile)
       for (i64 h = 0; h < heads_; ++h) {
-        const Packed queries{queries_.data() + h * count_ * query_pitch_, query_pitch_};
-        const Lines next = upcoming(keys, call_.k, tile, h);
-        for (i64 j = tile, part = 0; j < min(tile + kKeyTile, some.end); j += kLanes, ++part) {
-          const Lines lines = keys.only({j, min(j + kLanes, some.end)});
-          const Range share =
-              Range{0, next.count}.piece(part, ceil_div(next.count * kLanes, kKeyTile));
-          dot_lines(queries, count_, shifted(lines, h * call_.k.stride[2]), keys.length,
-                    scores(h * count_) + j, score_pitch_,
-                    next.only(share.empty() ? Range{} : share));
-        }
+        const Range upcoming{tile + ahead, tile + ahead + kKeyTile};
+        const Lines next = in_order ? whole_tokens(keys, upcoming.piece(h, share))
+                                    : keys.those_in(upcoming).shifted(h * stride);
+        for (i64 j = tile, part = 0; j < min(tile + kKeyTile, some.end); j += kLanes, ++part)
+          dot_lines(queries_[h], keys.only({j, min(j + kLanes, some.end)}).shifted(h * stride),
+                    keys.length, scores(h * count_) + j, score_pitch_,
+                    next.those_in(Range{0, share}.piece(part, share_of_part)));
       }
   }
 
@@ -118,27 +119,46 @@ class Decode {
   }
 
   void sum_values(Lines values, Range columns) const {
-    values = shifted(values, columns.begin * width(values.dtype));
+    values = values.shifted(columns.begin * width(values.dtype));
     values.length = columns.size();
+    const i64 ahead = keys_ahead(values), stride = call_.v.stride[2];
+    const bool in_order = heads_adjoin(values, call_.v);
+    // Float32 waits on memory, and gains by short steps. In 16 bits, reloading the sums costs more.
+    const i64 step = values.dtype == DType::f32
+                         ? clamp(kBytesAhead / (heads_ * values.bytes()), 2, kKeyTile)
+                         : kKeyTile;
     for (i64 tile = 0; tile < values.count; tile += kKeyTile) {
-      const Lines lines = values.only({tile, min(tile + kKeyTile, values.count)});
-      for (i64 h = 0; h < heads_; ++h) {
-        weigh_lines({scores(h * count_) + tile, score_pitch_}, count_,
-                    shifted(lines, h * call_.v.stride[2]), sums(h * count_) + columns.begin,
-                    sum_pitch_, upcoming(values, call_.v, tile, h));
-        // Each row's sum of weights is a scalar chain, whose latency hides behind the streaming.
-        for (i64 r = h * count_; columns.begin == 0 && r < (h + 1) * count_; ++r) {
-          float sum = weight_sum(r);
-          const float* weights = scores(r) + tile;
-          for (i64 j = 0; j < lines.count; ++j) sum += weights[j];
-          weight_sum(r) = sum;
-        }
+      const Range keys = Range{tile, values.count}.piece(0, kKeyTile);
+      for (i64 j = tile; in_order && j < keys.end; j += step) {
+        const i64 end = min(j + step, keys.end), lead = step < kKeyTile ? step : ahead;
+        weigh_lines({scores(0) + j, score_pitch_}, count_, values.only({j, end}), sums(0),
+                    sum_pitch_, whole_tokens(values, {j + lead, end + lead}), {heads_, stride});
       }
+      for (i64 h = 0; !in_order && h < heads_; ++h)
+        weigh_lines({scores(h * count_) + tile, score_pitch_}, count_,
+                    values.only(keys).shifted(h * stride), sums(h * count_) + columns.begin,
+                    sum_pitch_,
+                    values.those_in({tile + ahead, keys.end + ahead}).shifted(h * stride));
+      if (columns.begin == 0) sum_weights(keys);
+    }
+  }
+
+  // Each row's sum is a scalar chain, whose latency hides behind the streaming.
+  void sum_weights(Range keys) const {
+    for (i64 r = 0; r < heads_ * count_; ++r) {
+      float sum = weight_sum(r);
+      const float* weights = scores(r) + keys.begin;
+      if (keys.size() == kKeyTile) {
+        ATTNPIN_UNROLL for (i64 j = 0; j < kKeyTile; ++j) sum += weights[j];
+      } else {
+        for (i64 j = 0; j < keys.size(); ++j) sum += weights[j];
+      }
+      weight_sum(r) = sum;
     }
   }
 
   void sum_weighted_values_only(const Lines& values, i64 row) const {
-    const Lines own = shifted(values, row / count_ * call_.v.stride[2]);
+    const Lines own = values.shifted(row / count_ * call_.v.stride[2]);
     std::memset(sums(row), 0, sum_pitch_ * sizeof(float));
     for (i64 j = 0; j < values.count; ++j)
       if (scores(row)[j] != 0.0f)
@@ -155,15 +175,16 @@ class Decode {
   const Range rows_;
   const Range keys_ = first_.keys_seen(rows_);
   const i64 count_ = rows_.size();
-  const i64 query_pitch_ = dot_pitch(call_.q.size[3]);
+  const i64 query_size_ = FewRows::scratch_size(count_, call_.q.size[3]);
   // An odd number of cache lines, so that rows fall in different cache sets.
   const i64 score_pitch_ = round_up(keys_.size(), 32) + 16;
   const i64 sum_pitch_ = round_up(call_.v.size[3], 16);
   const Scratch table_{keys_.size(), sizeof(char*)};
-  const Scratch queries_{heads_ * count_ * query_pitch_};
+  const Scratch query_words_{heads_ * query_size_};
   const Scratch scores_{heads_ * count_ * score_pitch_};
   const Scratch sums_{heads_ * count_ * sum_pitch_};
   const Scratch tops_{2 * heads_ * count_};
+  FewRows queries_[kMostHeads];
 };
 
 }  // namespace attnpin::ATTNPIN_ISA

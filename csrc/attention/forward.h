@@ -25,7 +25,7 @@ inline double total_work(const Attention& call, const Plan& plan) {
 // How many key/value heads a decoding task takes together.
 inline i64 heads_per_decode(const Attention& call, const Plan& plan, int threads) {
   if (call.k.stride[2] > call.k.stride[1]) return 1;
-  i64 heads = min(call.k.size[2], 16);
+  i64 heads = min(call.k.size[2], Decode::kMostHeads);
   while (heads > 1 && (call.k.size[2] % heads != 0 ||
                        (threads > 1 && plan.count * (call.k.size[2] / heads) < 2 * threads)))
     --heads;
@@ -91,7 +91,7 @@ inline void attention(const Context& context, const Attention& call, const Plan&
         task -= s > 0 ? ends[s - 1] : 0;
         if (rows.size() <= kFewRows)
           return Decode(Head{call, sequence, task * together}, together, rows)
-              .run(share_each ? threads : 1);
+              .run(dot_words(context, call.q.dtype), share_each ? threads : 1);
         // Later bands first: under a causal mask they take longest.
         const i64 length = band_rows(Head{call, sequence, 0}, work, threads);
         const i64 bands = ceil_div(rows.size(), length);

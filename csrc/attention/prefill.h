@@ -83,7 +83,7 @@ class Prefill {
     for (i64 r = 0; r < block_.count; ++r)
       if (!finish_row(call_, block_.rows[r], tops_[r], weight_sums_[r],
                       sums_.data() + r * sum_pitch_))
-        Decode(block_.head, 1, block_.range.piece(r, 1)).run(1);
+        Decode(block_.head, 1, block_.range.piece(r, 1)).run(words, 1);
   }
 
  private:
@@ -156,7 +156,7 @@ inline void prefill(const Context& context, const Head& head, Range rows, i64 bu
   for (i64 b = 0; b < blocks; ++b) {
     const Range some = rows.piece(b, kBlockRows);
     if (some.size() <= kFewRows) {
-      Decode(head, 1, some).run(1);
+      Decode(head, 1, some).run(words, 1);
       continue;
     }
     const char* table[kBlockRows];

@@ -115,9 +115,4 @@ class ScoreTile {
   const float* offsets_ = nullptr;
 };
 
-// How q and k, or v and its gradient, are packed for their dot products.
-inline Words dot_words(const Context& context, DType dtype) {
-  return context.bf16_pairs && dtype == DType::bf16 ? Words::pairs_along_lines : Words::single;
-}
-
 }  // namespace attnpin::ATTNPIN_ISA

@@ -82,10 +82,10 @@ struct Product {
 };
 
 // A few rows times some columns of b, which is streamed from where it lies.
-inline void multiply_few_rows(const Product& product, Range columns) {
+inline void multiply_few_rows(const Product& product, Range columns, bool pairs) {
   const Factor &a = product.a, &b = product.b;
   const Range rows{0, a.count}, terms{0, a.depth};
-  const i64 x_pitch = dot_pitch(a.depth);
+  const i64 x_pitch = FewRows::pitch(a.depth);
   const Scratch x_words(round_up(a.count, kLanes) * x_pitch);
   for (i64 r = 0; r < a.count; ++r)
     for (i64 at = round_up(a.depth, kLanes); at < x_pitch; at += kLanes)
@@ -94,10 +94,14 @@ inline void multiply_few_rows(const Product& product, Range columns) {
 
   if (b.depth_contiguous()) {
     const Lines all = b.lines(columns, terms);
+    const Scratch pair_words(pairs ? round_up(a.count, kLanes) * x_pitch : 0);
+    const FewRows few{
+        a.count, x,
+        pairs ? a.pack_by_vector(rows, terms, true, pair_words.data(), x_pitch) : Packed{}};
     float sums[kFewRows * kLanes];
     for (i64 i = 0; i * kLanes < all.count; ++i) {
       const Range next = Range{0, all.count}.piece(i + 1, kLanes);
-      dot_lines(x, a.count, all.only(Range{0, all.count}.piece(i, kLanes)), kChunk, sums, kLanes,
+      dot_lines(few, all.only(Range{0, all.count}.piece(i, kLanes)), kChunk, sums, kLanes,
                 all.only(next.empty() ? Range{} : next));
       product.finish(rows, columns.piece(i, kLanes), sums, kLanes);
     }
@@ -213,13 +217,15 @@ inline void matmul(const Context& context, const Matmul& call) {
   const double work = double(batch) * double(max(m, 4)) * double(k) * double(n);
   const int threads = work < (1 << 17) ? 1 : context.threads;
   const i64 wanted = batch >= 4 * threads ? 1 : threads;
+  const bool pairs = context.bf16_pairs && call.a.dtype == DType::bf16;
 
   if (m <= kFewRows) {
     const bool by_columns = Product{call, 0}.b.depth_contiguous();
     const i64 length = piece_length(n, by_columns ? 4096 : 2048, by_columns ? kLanes : 64, wanted);
     const i64 pieces = ceil_div(n, length);
     return parallel_for(threads, batch * pieces, [&](i64 task) {
-      multiply_few_rows(Product{call, task / pieces}, Range{0, n}.piece(task % pieces, length));
+      multiply_few_rows(Product{call, task / pieces}, Range{0, n}.piece(task % pieces, length),
+                        pairs);
     });
   }
 
@@ -234,7 +240,6 @@ inline void matmul(const Context& context, const Matmul& call) {
   const i64 row_length = piece_length(rows, BlockProduct::kMostRows * (lanes <= 128 ? 2 : 1),
                                       kTileRows, enough || lane_pieces >= 8 * wanted ? 1 : wanted);
   const i64 row_pieces = ceil_div(rows, row_length);
-  const bool pairs = context.bf16_pairs && call.a.dtype == DType::bf16;
   parallel_for(threads, batch * lane_pieces * row_pieces, [&](i64 task) {
     const Product product{call, task / (lane_pieces * row_pieces)};
     const Range some_rows = Range{0, rows}.piece(task % row_pieces, row_length);

@@ -28,14 +28,17 @@ struct PairStep {
     return sum;
   }
 };
-
-// If so, every product is a multiple of 2^-126, hence every sum too, and none is subnormal.
-inline bool free_of_subnormals(int a_exponent, int b_exponent) {
-  constexpr int kBias = 127, kFractionBits = 7;
-  return a_exponent > 0 && b_exponent > 0 &&
-         a_exponent + b_exponent - 2 * (kBias + kFractionBits) >= -126;
-}
 #endif
+
+// With a factor of at least this exponent, every product is a multiple of 2^-126, hence every sum
+// too, and none is subnormal.
+inline int least_partner(int exponent) {
+  constexpr int kBias = 127, kFractionBits = 7;
+  return int(max(1, 2 * (kBias + kFractionBits) - 126 - exponent));
+}
+
+// A word of either kind in every lane, with its bits untouched.
+ATTNPIN_INLINE Vec splat_word(const float* word) { return Vec(Bits{} + load<std::uint32_t>(word)); }
 
 // What to do with the values already in the result.
 enum class Into { overwrite, continue_chain, add_sum };
@@ -84,7 +87,7 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile) {
     Vec lanes[Vectors];
     ATTNPIN_UNROLL for (int v = 0; v < Vectors; ++v) lanes[v] = load(b + v * kLanes);
     ATTNPIN_UNROLL for (int r = 0; r < Rows; ++r) {
-      const Vec word = Vec(Bits{} + load<std::uint32_t>(a + r * a_row));
+      const Vec word = splat_word(a + r * a_row);
       ATTNPIN_UNROLL for (int v = 0; v < Vectors; ++v) {
         sums[r][v] = Step::add(word, lanes[v], sums[r][v]);
       }
@@ -130,7 +133,7 @@ inline void multiply(float* c, i64 c_pitch, Packed a, Packed b, Shape shape, Int
                      Fetch fetch = {}) {
   const Tile tile{c, c_pitch, a.words, a.pitch, 1, b.words, b.pitch, shape.depth, into, fetch};
 #if defined(ATTNPIN_AVX512)
-  if (a.pairs() && free_of_subnormals(a.least_exponent, b.least_exponent))
+  if (a.least_exponent > 0 && b.least_exponent >= least_partner(a.least_exponent))
     return multiply_tiles<PairStep>(tile, shape.rows, shape.columns);
   if (a.pairs()) return multiply_tiles<UnpackedPairStep>(tile, shape.rows, shape.columns);
 #endif

@@ -23,11 +23,25 @@ struct Lines {
     return {dtype, lines.size(), length, base + lines.begin * stride, stride};
   }
 
+  // The same for a range that may run past the end.
+  ATTNPIN_INLINE Lines those_in(Range lines) const {
+    return only(lines.begin < min(lines.end, count) ? Range{lines.begin, min(lines.end, count)}
+                                                    : Range{});
+  }
+
+  ATTNPIN_INLINE i64 bytes() const { return length * width(dtype); }
+
+  ATTNPIN_INLINE Lines shifted(i64 bytes) const {
+    Lines moved = *this;
+    table ? void(moved.stride += bytes) : void(moved.base += bytes);
+    return moved;
+  }
+
   ATTNPIN_INLINE void prefetch_lines(Range lines) const {
-    const i64 bytes = length * width(dtype);
+    const i64 size = bytes();
     for (i64 i = lines.begin; i < min(lines.end, count); ++i) {
       const char* line = (*this)[i];
-      for (i64 at = 0; at < bytes; at += 64) prefetch(line, at);
+      for (i64 at = 0; at < size; at += 64) prefetch(line, at);
     }
   }
 
@@ -59,6 +73,11 @@ struct Packed {
   }
 };
 
+// How lines are packed for their dot products with other lines.
+inline Words dot_words(const Context& context, DType dtype) {
+  return context.bf16_pairs && dtype == DType::bf16 ? Words::pairs_along_lines : Words::single;
+}
+
 // The words in a sum over `depth` elements.
 inline i64 word_count(i64 depth, bool pairs) { return pairs ? ceil_div(depth, 2) : depth; }
 
@@ -78,12 +97,38 @@ struct Singles {
 };
 
 // The earlier element of a pair takes the high half, which the instruction adds first.
+ATTNPIN_INLINE Bits earlier_high(Bits neighbours) {
+  return (neighbours << 16) | (neighbours >> 16);
+}
+
+// The least biased exponent among the nonzero bfloat16 that it has seen.
+class LeastExponent {
+ public:
+  ATTNPIN_INLINE void see(Bits pairs) {
+    const Shorts below = (Shorts(pairs) & 0x7fff) - 1;  // zero wraps to the top
+    least_ = below < least_ ? below : least_;
+  }
+
+  ATTNPIN_INLINE bool at_least(int exponent) const {
+    return !any(Ints(least_ < std::uint16_t((exponent << 7) - 1)));
+  }
+
+  int value() const {
+    std::uint16_t lowest = least_[0];
+    for (int i = 1; i < 2 * kLanes; ++i) lowest = least_[i] < lowest ? least_[i] : lowest;
+    return (lowest + 1) >> 7;
+  }
+
+ private:
+  Shorts least_ = Shorts{} + 0x7f7f;
+};
+
 template <bool Along>
 struct Pairs {
   static constexpr i64 kLinesPerRow = Along ? 1 : 2;
   Lines lines;
   i64 count = word_count(lines.count, !Along), length = word_count(lines.length, Along);
-  Shorts least = Shorts{} + 0x7f7f;
+  LeastExponent least{};
 
   template <bool Whole>
   ATTNPIN_INLINE Vec get(i64 i, i64 at) {
@@ -91,23 +136,18 @@ struct Pairs {
     if constexpr (Along) {
       const char* from = lines[i] + 4 * at;
       word = Whole ? load<Bits>(from) : load_part<Bits>(from, 2 * lines.length - 4 * at);
-      word = (word << 16) | (word >> 16);
+      word = earlier_high(word);
     } else {
       const i64 n = Whole ? kLanes : length - at;
       word = Bits(read(reinterpret_cast<const BFloat16*>(lines[2 * i]) + at, n));
       if (2 * i + 1 < lines.count)
         word |= Bits(read(reinterpret_cast<const BFloat16*>(lines[2 * i + 1]) + at, n)) >> 16;
     }
-    const Shorts below = (Shorts(word) & 0x7fff) - 1;  // zero wraps to the top
-    least = below < least ? below : least;
+    least.see(word);
     return Vec(word);
   }
   bool whole(i64 at) const { return (at + kLanes) * (Along ? 2 : 1) <= lines.length; }
-  int least_exponent() const {
-    std::uint16_t lowest = least[0];
-    for (int i = 1; i < 2 * kLanes; ++i) lowest = least[i] < lowest ? least[i] : lowest;
-    return (lowest + 1) >> 7;
-  }
+  int least_exponent() const { return least.value(); }
 };
 
 template <class Body>
@@ -149,7 +189,7 @@ inline Packed pack_transposed(const Lines& lines, Words words, float* to, i64 pi
                 } else {
                   ATTNPIN_UNROLL for (int i = 0; i < kLanes; ++i) {
                     block[i] = first + i >= source.count ? Vec{}
-                               : source.whole(at)        ? source.template get<true>(first + i, at)
+                               : source.whole(at) ? source.template get<true>(first + i, at)
                                                   : source.template get<false>(first + i, at);
                   }
                 }

@@ -2,7 +2,7 @@
 // form the same chains as multiply.h, so a row gets the same bits alone as among many.
 #pragma once
 
-#include "pack.h"
+#include "multiply.h"
 
 namespace attnpin::ATTNPIN_ISA {
 
@@ -12,7 +12,7 @@ constexpr int kFewRows = kLanes == 16 ? 8 : 4;
 // Lines in memory that a loop will want soon, fetched a little at a time while it works.
 class Upcoming {
  public:
-  explicit Upcoming(const Lines& lines) : lines_(lines), bytes_(lines.length * width(lines.dtype)) {
+  explicit Upcoming(const Lines& lines) : lines_(lines), bytes_(lines.bytes()) {
     if (lines.count > 0) current_ = lines[0];
   }
 
@@ -32,10 +32,12 @@ class Upcoming {
   const char* current_ = nullptr;
 };
 
-template <class T, int Rows>
-void dot_lines_as(Packed x, const Lines& lines, i64 chunk, float* out, i64 out_pitch,
+// With PairStep, x is in pairs, and false means that the lines held a number too small for it.
+template <class T, int Rows, class Step>
+bool dot_lines_as(Packed x, const Lines& lines, i64 chunk, float* out, i64 out_pitch,
                   const Lines& next) {
-  // bfloat16 is transposed two elements at a time, and taken apart afterwards.
+  constexpr bool kSingles = std::is_same_v<Step, SingleStep>;
+  // bfloat16 is transposed two elements at a time.
   constexpr bool kPaired = std::is_same_v<T, BFloat16>;
   constexpr int kStep = kPaired ? 2 * kLanes : kLanes,
                 kCacheLines = kLanes * kStep * sizeof(T) / 64;
@@ -44,6 +46,7 @@ void dot_lines_as(Packed x, const Lines& lines, i64 chunk, float* out, i64 out_p
     line[i] = reinterpret_cast<const T*>(lines[min(i, lines.count - 1)]);
   Upcoming upcoming(next);
   Vec sums[Rows];
+  LeastExponent least;
 
   const auto step = [&](i64 at, auto whole) __attribute__((always_inline)) {
     const i64 count = whole ? kStep : lines.length - at;
@@ -57,13 +60,20 @@ void dot_lines_as(Packed x, const Lines& lines, i64 chunk, float* out, i64 out_p
     transpose(block);
     ATTNPIN_UNROLL for (int i = 0; i < kLanes; ++i) {
       if (i % 2 == 0 && i < kCacheLines) upcoming.fetch<2>();
-      ATTNPIN_UNROLL for (int half = 0; half <= kPaired; ++half) {
-        const Bits bits = Bits(block[i]);
-        const Vec column = Vec(!kPaired ? bits : half ? bits & 0xffff0000u : bits << 16);
-        const float* words = x.words + at + (kPaired ? 2 * i + half : i);
+      const auto add = [&](Bits column, const float* words) __attribute__((always_inline)) {
         ATTNPIN_UNROLL for (int r = 0; r < Rows; ++r) {
-          sums[r] = fma(splat(words[r * x.pitch]), column, sums[r]);
+          sums[r] = Step::add(splat_word(words + r * x.pitch), Vec(column), sums[r]);
         }
+      };
+      const Bits bits = Bits(block[i]);
+      if constexpr (!kSingles) {
+        least.see(bits);
+        add(earlier_high(bits), x.words + at / 2 + i);
+      } else if constexpr (kPaired) {
+        add(bits << 16, x.words + at + 2 * i);
+        add(bits & 0xffff0000u, x.words + at + 2 * i + 1);
+      } else {
+        add(bits, x.words + at + i);
       }
     }
   };
@@ -78,26 +88,42 @@ void dot_lines_as(Packed x, const Lines& lines, i64 chunk, float* out, i64 out_p
       store(out + r * out_pitch, first ? sums[r] : load(out + r * out_pitch) + sums[r]);
     }
   }
+  return kSingles || least.at_least(least_partner(x.least_exponent));
 }
 
-// The pitch of the rows that dot_lines takes. They must be zero past their length.
-inline i64 dot_pitch(i64 length) { return round_up(length, 2 * kLanes) + 16; }
+// The rows that dot_lines takes: as float32, and in pairs too if the processor is faster so.
+struct FewRows {
+  i64 count;
+  Packed singles, pairs;
 
-inline Packed pack_for_dots(const Lines& rows, float* to) {
-  const i64 pitch = dot_pitch(rows.length);
-  for (i64 r = 0; r < rows.count; ++r)
-    for (i64 at = round_up(rows.length, kLanes); at < pitch; at += kLanes)
-      store(to + r * pitch + at, Vec{});
-  return pack(rows, Words::single, to, pitch);
-}
+  // The pitch of both forms, which must be zero past their length.
+  static i64 pitch(i64 length) { return round_up(length, 2 * kLanes) + 16; }
+  static i64 scratch_size(i64 count, i64 length) { return 2 * count * pitch(length); }
+
+  static FewRows of(const Lines& rows, Words words, float* to) {
+    const i64 step = pitch(rows.length);
+    for (i64 r = 0; r < rows.count; ++r)
+      for (i64 at = round_up(rows.length, kLanes); at < step; at += kLanes)
+        store(to + r * step + at, Vec{});
+    return {rows.count, pack(rows, Words::single, to, step),
+            words == Words::single ? Packed{} : pack(rows, words, to + rows.count * step, step)};
+  }
+};
 
 // out[r][i] = x[r] . lines[i], for up to kFewRows rows and kLanes lines. A new chain starts every
 // `chunk` elements, and the chains' sums are added in order.
-inline void dot_lines(Packed x, i64 rows, const Lines& lines, i64 chunk, float* out, i64 out_pitch,
+inline void dot_lines(const FewRows& x, const Lines& lines, i64 chunk, float* out, i64 out_pitch,
                       const Lines& next) {
-  with_type(lines.dtype, [&](auto type) {
-    with_constant<kFewRows>(rows, [&](auto r) {
-      dot_lines_as<decltype(type), decltype(r)::value>(x, lines, chunk, out, out_pitch, next);
+  with_constant<kFewRows>(x.count, [&](auto rows) {
+    constexpr int kRows = decltype(rows)::value;
+#if defined(ATTNPIN_AVX512)
+    if (x.pairs.least_exponent > 0 &&
+        dot_lines_as<BFloat16, kRows, PairStep>(x.pairs, lines, chunk, out, out_pitch, next))
+      return;
+#endif
+    with_type(lines.dtype, [&](auto type) {
+      dot_lines_as<decltype(type), kRows, SingleStep>(x.singles, lines, chunk, out, out_pitch,
+                                                      next);
     });
   });
 }
@@ -129,24 +155,33 @@ ATTNPIN_INLINE void weigh_columns(Packed weights, const Lines& lines, i64 at, fl
   }
 }
 
+// Lines that lie `stride` bytes on from each other, each set with its own rows of weights and sums.
+struct Sets {
+  i64 count = 1, stride = 0;
+};
+
 template <class T, int Rows>
-void weigh_lines_as(Packed weights, const Lines lines, float* sums, i64 pitch, const Lines& next) {
+void weigh_lines_as(Packed weights, Lines lines, float* sums, i64 pitch, const Lines& next,
+                    Sets sets) {
   // As many accumulators as fit beside the values and a weight.
   constexpr int kVectors = Rows <= (kTileVectors == 4 ? 6 : 2) ? 4 : 2;
   Upcoming upcoming(next);
-  i64 at = 0;
-  for (; at + kVectors * kLanes <= lines.length; at += kVectors * kLanes)
-    weigh_columns<T, Rows, kVectors, true>(weights, lines, at, sums + at, pitch, upcoming);
-  for (; at < lines.length; at += kLanes)
-    weigh_columns<T, Rows, 1, false>(weights, lines, at, sums + at, pitch, upcoming);
+  for (i64 set = 0; set < sets.count; ++set) {
+    i64 at = 0;
+    for (; at + kVectors * kLanes <= lines.length; at += kVectors * kLanes)
+      weigh_columns<T, Rows, kVectors, true>(weights, lines, at, sums + at, pitch, upcoming);
+    for (; at < lines.length; at += kLanes)
+      weigh_columns<T, Rows, 1, false>(weights, lines, at, sums + at, pitch, upcoming);
+    weights = weights.from(Rows), sums += Rows * pitch, lines = lines.shifted(sets.stride);
+  }
 }
 
 // Continues sums[r] += weights[r][j] * lines[j] over the lines, for up to kFewRows rows.
 inline void weigh_lines(Packed weights, i64 rows, const Lines& lines, float* sums, i64 pitch,
-                        const Lines& next) {
+                        const Lines& next, Sets sets = {}) {
   with_type(lines.dtype, [&](auto type) {
     with_constant<kFewRows>(rows, [&](auto r) {
-      weigh_lines_as<decltype(type), decltype(r)::value>(weights, lines, sums, pitch, next);
+      weigh_lines_as<decltype(type), decltype(r)::value>(weights, lines, sums, pitch, next, sets);
     });
   });
 }

@@ -36,6 +36,30 @@ def test_bfloat16_near_the_subnormals_has_the_same_bits_on_each(
     assert_all_same(found | {"alone": [torch.stack([linear(row, weight) for row in x])]})
 
 
+@pytest.mark.parametrize(("left", "right"), [(-64, -64), (-130, 10), (10, -130)])
+def test_decoding_bfloat16_near_the_subnormals_equals_prefill(on_each_instruction_set, left, right):
+    q, k, v = (normal(1, 40, 2, 33, seed=seed).double() for seed in range(3))
+    q, k, v = (q * 2.0**left).bfloat16(), (k * 2.0**right).bfloat16(), v.bfloat16()
+    scale = 2.0 ** (-left - right - 2)
+    found = on_each_instruction_set(lambda: [native(q[:, -3:], k, v, scale=scale)])
+    assert not torch.equal(found["portable"][0], native(q[:, -3:] * 0, k, v))
+    assert_all_same(found | {"prefill": [native(q, k, v, scale=scale)[:, -3:]]})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("kv_heads", "head_dim"), [(2, 16), (3, 64), (5, 128), (8, 128), (16, 200), (34, 8)]
+)
+def test_decoding_neighbouring_heads_together_equals_prefill(
+    on_each_instruction_set, dtype, kv_heads, head_dim
+):
+    """The bytes of a token's heads decide how many keys are taken at a step."""
+    q = normal(4, 53, 2 * kv_heads, head_dim, dtype=dtype)
+    k, v = (normal(4, 53, kv_heads, head_dim, dtype=dtype, seed=seed) for seed in (1, 2))
+    found = on_each_instruction_set(lambda: [native(q[:, -1:], k, v)])
+    assert_all_same(found | {"prefill": [native(q, k, v)[:, -1:]]})
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_every_16_bit_value_is_read_exactly(on_each_instruction_set, dtype):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
