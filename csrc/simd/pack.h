@@ -110,7 +110,8 @@ class LeastExponent {
   }
 
   ATTNPIN_INLINE bool at_least(int exponent) const {
-    return !any(Ints(least_ < std::uint16_t((exponent << 7) - 1)));
+    const auto below = std::uint16_t((exponent << 7) - 1);
+    return !any(Ints(least_ < below));
   }
 
   int value() const {
