@@ -35,7 +35,7 @@ class Decode {
   }
 
  private:
-  static constexpr i64 kKeyTile = 16;
+  static constexpr i64 kKeyTile = kDotLines;
   // Little enough that what is fetched and what is in use both fit the first-level cache.
   static constexpr i64 kBytesAhead = 8 << 10;
 
@@ -80,16 +80,14 @@ class Decode {
     // Each head then prefetches its share of the next tile, in address order.
     const bool in_order = heads_adjoin(keys, call_.k) && kKeyTile % heads_ == 0;
     const i64 share = in_order ? kKeyTile / heads_ : kKeyTile;
-    const i64 share_of_part = ceil_div(share * kLanes, kKeyTile);
     for (i64 tile = some.begin; tile < some.end; tile += kKeyTile)
       for (i64 h = 0; h < heads_; ++h) {
         const Range upcoming{tile + ahead, tile + ahead + kKeyTile};
         const Lines next = in_order ? whole_tokens(keys, upcoming.piece(h, share))
                                     : keys.those_in(upcoming).shifted(h * stride);
-        for (i64 j = tile, part = 0; j < min(tile + kKeyTile, some.end); j += kLanes, ++part)
-          dot_lines(queries_[h], keys.only({j, min(j + kLanes, some.end)}).shifted(h * stride),
-                    keys.length, scores(h * count_) + j, score_pitch_,
-                    next.those_in(Range{0, share}.piece(part, share_of_part)));
+        dot_lines(queries_[h],
+                  keys.only({tile, min(tile + kKeyTile, some.end)}).shifted(h * stride),
+                  keys.length, scores(h * count_) + tile, score_pitch_, next);
       }
   }
 

@@ -98,12 +98,12 @@ inline void multiply_few_rows(const Product& product, Range columns, bool pairs)
     const FewRows few{
         a.count, x,
         pairs ? a.pack_by_vector(rows, terms, true, pair_words.data(), x_pitch) : Packed{}};
-    float sums[kFewRows * kLanes];
-    for (i64 i = 0; i * kLanes < all.count; ++i) {
-      const Range next = Range{0, all.count}.piece(i + 1, kLanes);
-      dot_lines(few, all.only(Range{0, all.count}.piece(i, kLanes)), kChunk, sums, kLanes,
-                all.only(next.empty() ? Range{} : next));
-      product.finish(rows, columns.piece(i, kLanes), sums, kLanes);
+    float sums[kFewRows * kDotLines];
+    for (i64 i = 0; i * kDotLines < all.count; ++i) {
+      const Range some{i * kDotLines, (i + 1) * kDotLines};
+      dot_lines(few, all.those_in(some), kChunk, sums, kDotLines,
+                all.those_in({some.end, some.end + kDotLines}));
+      product.finish(rows, columns.piece(i, kDotLines), sums, kDotLines);
     }
     return;
   }
@@ -219,9 +219,11 @@ inline void matmul(const Context& context, const Matmul& call) {
   const i64 wanted = batch >= 4 * threads ? 1 : threads;
   const bool pairs = context.bf16_pairs && call.a.dtype == DType::bf16;
 
-  if (m <= kFewRows) {
-    const bool by_columns = Product{call, 0}.b.depth_contiguous();
-    const i64 length = piece_length(n, by_columns ? 4096 : 2048, by_columns ? kLanes : 64, wanted);
+  // Blocks read such float32 weights where they lie, which pays once rows half fill a vector.
+  const bool by_columns = Product{call, 0}.b.depth_contiguous();
+  if (m <= (by_columns && call.b.dtype == DType::f32 ? max(4, kLanes / 2) : kFewRows)) {
+    const i64 length =
+        piece_length(n, by_columns ? 4096 : 2048, by_columns ? kDotLines : 64, wanted);
     const i64 pieces = ceil_div(n, length);
     return parallel_for(threads, batch * pieces, [&](i64 task) {
       multiply_few_rows(Product{call, task / pieces}, Range{0, n}.piece(task % pieces, length),
@@ -231,7 +233,7 @@ inline void matmul(const Context& context, const Matmul& call) {
 
   // Lanes run across the output's columns, unless they would be mostly empty there, or packing b
   // would cost too much beside so few rows.
-  const bool swap = (n < 32 && m > n) || (m <= 256 && Product{call, 0}.b.depth_contiguous());
+  const bool swap = (n < 32 && m > n) || (m <= 256 && by_columns);
   const i64 rows = swap ? n : m, lanes = swap ? m : n;
   const i64 lane_length = piece_length(lanes, BlockProduct::kMostLanes, kTileWidth,
                                        rows < 2 * BlockProduct::kStrip * wanted ? wanted : 1);

@@ -7,7 +7,9 @@
 namespace attnpin::ATTNPIN_ISA {
 
 // Up to this many rows, streaming beats packing.
-constexpr int kFewRows = kLanes == 16 ? 8 : 4;
+constexpr int kFewRows = 8;
+// How many lines dot_lines takes at once.
+constexpr int kDotLines = 16;
 
 // Lines in memory that a loop will want soon, fetched a little at a time while it works.
 class Upcoming {
@@ -41,14 +43,16 @@ bool dot_lines_as(Packed x, const Lines& lines, i64 chunk, float* out, i64 out_p
   constexpr bool kPaired = std::is_same_v<T, BFloat16>;
   constexpr int kStep = kPaired ? 2 * kLanes : kLanes,
                 kCacheLines = kLanes * kStep * sizeof(T) / 64;
-  const T* line[kLanes];
-  for (int i = 0; i < kLanes; ++i)
-    line[i] = reinterpret_cast<const T*>(lines[min(i, lines.count - 1)]);
+  // A row or two leave the processor waiting on their chains, unless several vectors take turns.
+  constexpr int kVectors = Rows <= 2 ? kDotLines / kLanes : 1;
+  const T* all_lines[kDotLines];
+  for (int i = 0; i < kDotLines; ++i)
+    all_lines[i] = reinterpret_cast<const T*>(lines[min(i, lines.count - 1)]);
   Upcoming upcoming(next);
-  Vec sums[Rows];
   LeastExponent least;
 
-  const auto step = [&](i64 at, auto whole) __attribute__((always_inline)) {
+  const auto step = [&](Vec* sums, const T* const* line, i64 at,
+                        auto whole) __attribute__((always_inline)) {
     const i64 count = whole ? kStep : lines.length - at;
     Vec block[kLanes];
     ATTNPIN_UNROLL for (int i = 0; i < kLanes; ++i) {
@@ -78,16 +82,25 @@ bool dot_lines_as(Packed x, const Lines& lines, i64 chunk, float* out, i64 out_p
     }
   };
 
-  for (i64 at = 0; at < lines.length;) {
-    const bool first = at == 0;
-    const i64 end = min(at + chunk, lines.length);
-    ATTNPIN_UNROLL for (int r = 0; r < Rows; ++r) sums[r] = Vec{};
-    for (; at + kStep <= end; at += kStep) step(at, std::true_type{});
-    if (at < end) step(at, std::false_type{}), at = end;
-    ATTNPIN_UNROLL for (int r = 0; r < Rows; ++r) {
-      store(out + r * out_pitch, first ? sums[r] : load(out + r * out_pitch) + sums[r]);
+  for (i64 first = 0; first < lines.count; first += kVectors * kLanes)
+    for (i64 begin = 0; begin < lines.length; begin += chunk) {
+      Vec sums[kVectors][Rows];
+      const auto steps = [&](i64 at, auto whole) __attribute__((always_inline)) {
+        ATTNPIN_UNROLL for (int v = 0; v < kVectors; ++v) {
+          step(sums[v], all_lines + first + v * kLanes, at, whole);
+        }
+      };
+      ATTNPIN_UNROLL for (int i = 0; i < kVectors * Rows; ++i) sums[i / Rows][i % Rows] = Vec{};
+      const i64 end = min(begin + chunk, lines.length);
+      i64 at = begin;
+      for (; at + kStep <= end; at += kStep) steps(at, std::true_type{});
+      if (at < end) steps(at, std::false_type{});
+      ATTNPIN_UNROLL for (int i = 0; i < kVectors * Rows; ++i) {
+        const Vec sum = sums[i / Rows][i % Rows];
+        float* cell = out + i % Rows * out_pitch + first + i / Rows * kLanes;
+        store(cell, begin == 0 ? sum : load(cell) + sum);
+      }
     }
-  }
   return kSingles || least.at_least(least_partner(x.least_exponent));
 }
 
@@ -110,8 +123,8 @@ struct FewRows {
   }
 };
 
-// out[r][i] = x[r] . lines[i], for up to kFewRows rows and kLanes lines. A new chain starts every
-// `chunk` elements, and the chains' sums are added in order.
+// out[r][i] = x[r] . lines[i], for up to kFewRows rows and kDotLines lines; `out` needs room for
+// that many. A new chain starts every `chunk` elements, and the chains' sums are added in order.
 inline void dot_lines(const FewRows& x, const Lines& lines, i64 chunk, float* out, i64 out_pitch,
                       const Lines& next) {
   with_constant<kFewRows>(x.count, [&](auto rows) {
@@ -164,7 +177,10 @@ template <class T, int Rows>
 void weigh_lines_as(Packed weights, Lines lines, float* sums, i64 pitch, const Lines& next,
                     Sets sets) {
   // As many accumulators as fit beside the values and a weight.
-  constexpr int kVectors = Rows <= (kTileVectors == 4 ? 6 : 2) ? 4 : 2;
+  constexpr int kVectors = kTileVectors == 4 ? (Rows <= 6 ? 4 : 2)
+                           : Rows <= 2       ? 4
+                           : Rows <= 6       ? 2
+                                             : 1;
   Upcoming upcoming(next);
   for (i64 set = 0; set < sets.count; ++set) {
     i64 at = 0;

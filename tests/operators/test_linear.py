@@ -129,3 +129,14 @@ def test_float32_keeps_all_its_digits():
 def test_bad_factors_are_explained(x, weight, error, words):
     with pytest.raises(error, match=words):
         linear(x, weight)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("rows", range(1, 10))
+def test_each_small_count_of_rows_has_the_bits_of_many(on_each_instruction_set, rows, dtype):
+    """Each count up to eight has a loop of its own."""
+    x, weight, bias = layer(40, 301, 75, dtype)
+    found = on_each_instruction_set(
+        lambda: [linear(x[:rows], each, bias) for each in (weight, by_columns(weight))]
+    )
+    assert_all_same(found | {"many": [linear(x, weight, bias)[:rows]] * 2})
