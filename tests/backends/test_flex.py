@@ -147,6 +147,22 @@ def test_one_fused_kernel_serves_every_length_layout_and_window():
 
 
 @compiles_here
+def test_narrow_heads_with_every_remainder_of_keys():
+    """On AVX2, torch's kernel for heads of 16 is wrong when a tile ends in eight keys."""
+    for keys in (*range(2, 34), BLOCK + 8):
+        q, k, v, _ = Case(lengths=((5, keys), (5, keys)), head_dim=16).build()
+        assert_accurate(ON_CPU, q, k, v)
+
+
+@pytest.mark.parametrize("head_dim", [1, 8, 16, 23])
+def test_a_cpu_kernel_never_gets_narrow_heads(handed_over, head_dim):
+    """The fault above, for machines whose vectors are too wide to show it."""
+    q, k, v, _ = Case(head_dim=head_dim).build()
+    assert_accurate(AS_IF_ON_CPU, q, k, v)
+    assert handed_over[0][0]["q"].shape[-1] >= 24
+
+
+@compiles_here
 def test_the_fused_kernel_with_every_feature():
     features = {"window", "softcap", "sinks", "alibi", "mask", "bias", "grouped", "value_dim"}
     case = Case(

@@ -33,6 +33,9 @@ from attnpin.records.call import Call
 from attnpin.records.request import Request
 
 _NARROWEST = 16  # that Triton multiplies
+# For heads under 24, torch 2.13's AVX2 kernel writes 16 scores when a tile has only 8 keys left,
+# overrunning the row.
+_NARROWEST_HEAD_ON_CPU = 32
 
 
 class Flex(Adapter):
@@ -88,14 +91,20 @@ class Flex(Adapter):
             rows, spans = _tile_aligned(unpaged, rows, spans)
         if call.sinks is not None:
             rows, spans = _with_sink_key(rows, spans)
-        sizes = round_up(request.head_dim, _NARROWEST), round_up(request.value_dim, _NARROWEST)
         autotune = request.autotune and not request.deterministic
         out_BHQE, lse = run_fused(
-            _tensors(with_widths(rows, *sizes), spans, request),
+            _tensors(with_widths(rows, *_kernel_widths(request)), spans, request),
             Settings(call.scale, call.softcap, call.return_lse, autotune, request.invariant),
             request.deterministic,
         )
         return from_rows(call, (out_BHQE.transpose(1, 2), lse))
+
+
+def _kernel_widths(request: Request) -> tuple[int, int]:
+    head_dim = round_up(request.head_dim, _NARROWEST)
+    if request.device.type == "cpu":
+        head_dim = max(head_dim, _NARROWEST_HEAD_ON_CPU)
+    return head_dim, round_up(request.value_dim, _NARROWEST)
 
 
 def _tensors(rows: Call, spans: Spans, request: Request) -> Tensors:
