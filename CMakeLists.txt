@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(attnpin LANGUAGES CXX)
 
 option(ATTNPIN_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
-option(ATTNPIN_DIGEST "Build the stand-alone program of tests/cross instead of the module" OFF)
+option(ATTNPIN_DIGEST "Build the stand-alone program of tests/kernels/cross instead of the module" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -53,7 +53,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 if(ATTNPIN_DIGEST)
-  add_executable(digest tests/cross/digest.cpp)
+  add_executable(digest tests/kernels/cross/digest.cpp)
   target_link_libraries(digest PRIVATE core)
 else()
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)

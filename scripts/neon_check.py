@@ -17,7 +17,7 @@ CROSS_OPTIONS = (
 
 
 def digests(name, options=(), runner=()):
-    """{instruction set: {result: digest}} from one build of tests/cross/digest.cpp."""
+    """{instruction set: {result: digest}} from one build of tests/kernels/cross/digest.cpp."""
     folder = ROOT / "build" / name
     configure = ["cmake", "-S", ROOT, "-B", folder, "-DATTNPIN_DIGEST=ON", *options]
     for command in (configure, ["cmake", "--build", folder, "--parallel", "2"]):

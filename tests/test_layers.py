@@ -8,12 +8,21 @@ import attnpin
 PACKAGE = Path(attnpin.__file__).parent
 # A layer may import from its own row and those below.
 LAYERS = (
-    {"__init__", "__main__", "cli"},
+    {"__init__", "__main__"},
+    {"cli"},
     {"bench"},
-    {"parity", "integrations"},
-    {"dispatch", "invariant"},
+    {"integrations"},
+    {"pinning"},
+    {"parity"},
+    {"rl"},
+    {"hf"},
+    {"distributed"},
+    {"invariance"},
+    {"dispatch"},
     {"backends"},
-    {"kernels", "padding"},
+    {"ops"},
+    {"kernels"},
+    {"padding"},
     {"records"},
 )
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

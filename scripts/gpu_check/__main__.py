@@ -51,17 +51,17 @@ def build(runner: Runner, target: Path) -> Result:
 def suites(backends: list[str]) -> dict[str, list[str]]:
     """Pytest's arguments for each. A process each, since a device fault ends a CUDA context."""
     found = {
-        "cuda graphs": ["tests/triton/test_graphs.py"],
-        "pinned models": ["tests/triton/test_models.py", *workers(1 / 8)],
+        "cuda graphs": ["tests/kernels/triton/test_graphs.py"],
+        "pinned models": ["tests/kernels/triton/test_models.py", *workers(1 / 8)],
         "triton kernels": [
-            *(f"tests/triton/test_{part}.py" for part in KERNEL_TESTS),
+            *(f"tests/kernels/triton/test_{part}.py" for part in KERNEL_TESTS),
             *workers(3 / 8),
         ],
     }
     for name in backends:
         share = 1 / 4 if name in ("triton", "flex") else 0
         found[f"conformance of {name}"] = [
-            "tests/conformance",
+            "tests/backends/conformance",
             "-k",
             f"{name}-cuda",
             *workers(share),

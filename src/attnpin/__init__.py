@@ -12,24 +12,24 @@ from attnpin.records.errors import BackendError, InvarianceError
 from attnpin.records.policy import Policy
 
 if TYPE_CHECKING:
-    from attnpin.integrations.rollouts import rollout as rollout
-    from attnpin.integrations.rollouts import score as score
     from attnpin.integrations.transformers import compile as compile
     from attnpin.integrations.transformers import pin as pin
     from attnpin.integrations.transformers import unpin as unpin
-    from attnpin.invariant.logprobs import logprobs as logprobs
+    from attnpin.ops.logprobs import logprobs as logprobs
     from attnpin.parity.lock import write_lock as write_lock
     from attnpin.parity.ranks import check_ranks as check_ranks
     from attnpin.parity.verify import verify as verify
+    from attnpin.rl import rollout as rollout
+    from attnpin.rl import score as score
 
 # Imported on first use, so that `import attnpin` loads no optional package.
 _LAZY = {
     "check_ranks": "attnpin.parity.ranks",
     "compile": "attnpin.integrations.transformers",
-    "logprobs": "attnpin.invariant.logprobs",
+    "logprobs": "attnpin.ops.logprobs",
     "pin": "attnpin.integrations.transformers",
-    "rollout": "attnpin.integrations.rollouts",
-    "score": "attnpin.integrations.rollouts",
+    "rollout": "attnpin.rl",
+    "score": "attnpin.rl",
     "unpin": "attnpin.integrations.transformers",
     "verify": "attnpin.parity.verify",
     "write_lock": "attnpin.parity.lock",

@@ -15,8 +15,8 @@ from attnpin.bench.machine import measure_machine
 from attnpin.bench.models import model_work
 from attnpin.bench.results import measure
 from attnpin.bench.work import Work
+from attnpin.cli.loading import load_model
 from attnpin.cli.output import Json, print_json
-from attnpin.parity.loading import load_model
 
 _MODEL = "model"
 _NAMES = (*GROUPS, _MODEL)

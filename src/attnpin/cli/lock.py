@@ -8,9 +8,10 @@ import torch
 import typer
 
 import attnpin
+from attnpin.cli import loading
 from attnpin.cli.options import parse_device, parse_dtype
 from attnpin.cli.output import Json, print_json
-from attnpin.parity import loading, lock_file
+from attnpin.parity import lock_file
 from attnpin.parity.lock import Difference, describe, differences, lock_of
 from attnpin.parity.lock_file import Lock
 from attnpin.records.errors import BackendError
@@ -58,7 +59,7 @@ def lock(
 
 
 def _lock_for(name: str, dtype: torch.dtype, device: str, policy: Policy) -> Lock:
-    import_module("attnpin.integrations.transformers")  # says what to install
+    import_module("attnpin.hf")  # says what to install
     import_module("transformers").utils.logging.disable_progress_bar()
     return lock_of(attnpin.pin(loading.load_model(name, dtype, device), policy), name)
 

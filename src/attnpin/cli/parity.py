@@ -14,11 +14,12 @@ from rich.console import Console
 from rich.table import Table
 
 import attnpin
+from attnpin.cli import loading
 from attnpin.cli.options import parse_device, parse_dtype
 from attnpin.cli.output import Json, print_json
-from attnpin.parity import attention, loading, rescoring
+from attnpin.cli.prompts import DEFAULT_PROMPTS, read_prompts
+from attnpin.parity import attention, rescoring
 from attnpin.parity.agreement import Agreement
-from attnpin.parity.prompts import DEFAULT_PROMPTS, read_prompts
 from attnpin.records.names import members
 from attnpin.records.policy import Policy
 
@@ -105,7 +106,7 @@ def _load(
     progress: Progress,
 ) -> tuple[Any, list[torch.Tensor]]:
     progress(f"loading {name or 'the built-in model'}")
-    importlib.import_module("attnpin.integrations.transformers")  # says what to install
+    importlib.import_module("attnpin.hf")  # says what to install
     from transformers.utils import logging
 
     logging.disable_progress_bar()
@@ -119,7 +120,7 @@ def _load(
 def _check_model(
     model: Any, policy: Policy, prompts: list[Any], new_tokens: int, progress: Progress
 ) -> dict[str, Any]:
-    from attnpin.integrations.transformers.state import backend_of
+    from attnpin.hf.state import backend_of
 
     def compare(side: str, score: rescoring.Scorer) -> dict[str, Any]:
         def stage(name: str) -> None:

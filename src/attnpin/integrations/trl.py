@@ -16,13 +16,13 @@ except ImportError as error:
         "Install it with: pip install 'attnpin[trl]'"
     ) from error
 
-from attnpin.integrations.rollouts import rollout
-from attnpin.integrations.rollouts.scoring import measure_tokens
-from attnpin.integrations.transformers import pin, unpin
-from attnpin.integrations.transformers.state import policy_of
-from attnpin.invariant.logprobs import check_temperature, logprobs
+from attnpin.hf.state import policy_of
+from attnpin.ops.logprobs import check_temperature, logprobs
+from attnpin.pinning import pin, unpin
 from attnpin.records.errors import InvarianceError
 from attnpin.records.policy import Policy
+from attnpin.rl import rollout
+from attnpin.rl.scoring import measure_tokens
 
 __all__ = ["attach"]
 

@@ -90,7 +90,7 @@ def _transformers_model(model: nn.Module) -> Any:
 
 def _probe(model: nn.Module, subject: Any) -> str:
     """The digest of the model's output for one fixed sequence, which uses no random generator."""
-    from attnpin.integrations.rollouts.wrappers import evaluating, reshard, without_ddp
+    from attnpin.distributed.wrappers import evaluating, reshard, without_ddp
 
     config, device = subject.config.get_text_config(), subject.device
     # Half, because some encoders keep their first positions for padding.

@@ -86,7 +86,7 @@ def _report(model: nn.Module) -> dict[str, str]:
         policies = {f"policy{f' {n + 1}' * (n > 0)}": _policy(p) for n, p in enumerate(ordered)}
         return flatten({**policies, "installed": _installed(own), **machine_of(model)})
     setup = setup_of(model)
-    from attnpin.integrations.transformers.state import policy_of
+    from attnpin.hf.state import policy_of
 
     return flatten(setup | {"policy": _policy(policy_of(model))})  # type: ignore[arg-type]
 

@@ -15,8 +15,8 @@ from attnpin.kernels import NUMERICS_VERSION
 
 def setup_of(model: nn.Module) -> dict[str, Any]:
     """Under the lock file's field names. Runs no forward pass, and talks to no other rank."""
-    from attnpin.integrations.rollouts.wrappers import compute_dtype
-    from attnpin.integrations.transformers.state import backend_of, policy_of
+    from attnpin.distributed.wrappers import compute_dtype
+    from attnpin.hf.state import backend_of, policy_of
 
     policy = policy_of(model)
     if policy is None:

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnpin.integrations.rollouts.wrappers import evaluating
-from attnpin.integrations.transformers.state import unwrap
+from attnpin.distributed.wrappers import evaluating, unwrap
 from attnpin.parity import batching
 from attnpin.parity.agreement import Agreement, agreement
 from attnpin.parity.batching import ALONE, PADDING, Way, run

@@ -1,0 +1,1 @@
+"""Models that are wrapped, sharded or split across ranks."""

@@ -1,0 +1,54 @@
+"""A mixture of experts whose arithmetic is the same for one token as for a thousand.
+
+T tokens, C choices per token, X experts, R = T * C rows.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations.moe import ExpertsInterface
+
+from attnpin.ops.linear import grouped_matmul
+
+NAME = "attnpin"
+
+
+def register() -> str:
+    if NAME not in ExpertsInterface():
+        ExpertsInterface.register(NAME, mix_experts)
+    return NAME
+
+
+def mix_experts(experts: Any, hidden_TD: Tensor, chosen_TC: Tensor, weights_TC: Tensor) -> Tensor:
+    """What transformers' `ExpertsInterface` calls."""
+    tokens, choices = chosen_TC.shape
+    expert_R, order_R = chosen_TC.flatten().sort(stable=True)
+    every_X = torch.arange(experts.down_proj.shape[0], device=expert_R.device)
+    ends_X = torch.searchsorted(expert_R, every_X, right=True).int()
+    # Copy, then permute: gathering a row twice would add its gradients in no fixed order.
+    rows = hidden_TD[:, None].expand(-1, choices, -1).flatten(0, 1).index_select(0, order_R)
+    if experts.has_gate:
+        rows = experts._apply_gate(_project(experts, "gate_up_proj", rows, expert_R, ends_X))
+    else:
+        rows = experts.act_fn(_project(experts, "up_proj", rows, expert_R, ends_X))
+    rows = _project(experts, "down_proj", rows, expert_R, ends_X)
+    if getattr(experts, "has_post_expert_norm", False):
+        rows = experts._apply_post_expert_norm(rows, expert_R)
+    rows_TCD = rows.index_select(0, order_R.argsort()).view(tokens, choices, rows.shape[-1])
+    # Added one choice after another: `sum` may pick its order by the number of tokens.
+    first, *others = (rows_TCD.float() * weights_TC.float()[..., None]).unbind(1)
+    for other in others:
+        first = first + other
+    return first.to(hidden_TD.dtype)
+
+
+def _project(experts: Any, name: str, rows: Tensor, expert_R: Tensor, ends_X: Tensor) -> Tensor:
+    weight = getattr(experts, name)
+    with torch._C.DisableTorchFunction():
+        weight_XKN = weight if experts.is_transposed else weight.transpose(1, 2)
+        rows = grouped_matmul(rows.to(weight.dtype), weight_XKN, ends_X)
+    if not experts.has_bias:
+        return rows
+    # Unlike indexing, `embedding` adds up its gradient in a fixed order.
+    return rows + torch.nn.functional.embedding(expert_R, getattr(experts, f"{name}_bias"))

@@ -1,0 +1,1 @@
+"""Makes any module invariant. Imports no optional package."""

@@ -1,0 +1,183 @@
+"""Modules that one invariant operator replaces whole, at less cost than their own Python."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any, get_args
+
+import torch
+from torch import Tensor, nn
+from torch._C import DisableTorchFunction
+from torch.compiler import is_compiling
+from torch.nn import functional
+
+from attnpin.invariance.forwards import Forward, Guard, this_thread
+from attnpin.invariance.mode import InvariantMode
+from attnpin.invariance.refusals import dropout_refusal
+from attnpin.kernels.primitives import Activation
+from attnpin.ops import devices
+from attnpin.ops.activations import activation
+from attnpin.ops.linear import linear
+from attnpin.ops.norms import layer_norm, rms_norm
+from attnpin.records.errors import InvarianceError
+
+_STOCK_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "sigmoid": torch.sigmoid,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "softplus": functional.softplus,
+}
+
+
+def _weights(module: Any) -> tuple[Tensor, Tensor | None]:
+    """Read at every call, because FSDP swaps them. `module.weight` takes ten times as long."""
+    held = module._parameters
+    if "weight" in held and "bias" in held:
+        return held["weight"], held["bias"]
+    return module.weight, module.bias
+
+
+class Linear(Forward):
+    def __call__(self, input: Tensor) -> Tensor:
+        weight, bias = _weights(self.module)
+        with DisableTorchFunction():
+            if not is_compiling() and this_thread.rehearsed:
+                return devices.primitives(input).linear(input, weight, bias)
+            return linear(input, weight, bias)
+
+
+class TransposedLinear(Forward):
+    """GPT-2's `Conv1D`."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        weight, bias = _weights(self.module)
+        with DisableTorchFunction():
+            return linear(x, weight.T, bias)
+
+
+class LayerNorm(Forward):
+    def __call__(self, input: Tensor) -> Tensor:
+        module: Any = self.module
+        weight, bias = _weights(module)
+        with DisableTorchFunction():
+            return layer_norm(input, weight, bias, module.eps)
+
+
+class Dropout(Forward):
+    def __call__(self, input: Tensor) -> Tensor:
+        module: Any = self.module
+        if module.training and module.p > 0:
+            raise InvarianceError(f"{self.label} {dropout_refusal(module.p)}")
+        return input
+
+
+class RMSNorm(Forward):
+    eps_name: str
+    weight_offset: float  # Gemma multiplies by 1 + weight
+    promotes: bool  # a wider weight widens the result
+
+    def __call__(self, hidden_states: Tensor) -> Tensor:
+        module: Any = self.module
+        held, eps = module._parameters, getattr(module, self.eps_name)
+        weight = held["weight"] if "weight" in held else module.weight  # noqa: SIM401
+        with DisableTorchFunction():
+            dtype = hidden_states.dtype
+            if self.promotes and weight.dtype != dtype:
+                dtype = torch.promote_types(dtype, weight.dtype)
+            offset = self.weight_offset
+            if not is_compiling() and this_thread.rehearsed:
+                kernels = devices.primitives(hidden_states)
+                return kernels.norm(hidden_states, weight, None, eps, False, offset, dtype)
+            return rms_norm(hidden_states, weight, eps, weight_offset=offset, dtype=dtype)
+
+
+class Activate(Forward):
+    kind: Activation
+
+    def __call__(self, input: Tensor) -> Tensor:
+        with DisableTorchFunction():
+            if not is_compiling() and this_thread.rehearsed:
+                return devices.primitives(input).activation(input, self.kind)
+            return activation(input, self.kind)
+
+
+def forward_for(module: nn.Module, name: str) -> Forward:
+    """The stand-in that does what `module` does, or else a guard."""
+    guard = Guard(module, name)
+    stock = type(module).forward
+    overridden = guard.previous is not None and getattr(guard.previous, "__func__", 0) is not stock
+    # A probe shows what a forward does for some inputs. That it does so for all of them is taken
+    # on trust from these two libraries only; other code stays under a guard.
+    if (
+        overridden
+        or module._modules
+        or not stock.__module__.startswith(("torch.", "transformers."))
+    ):
+        return guard
+    if stock is nn.Linear.forward:
+        return Linear(module, name)
+    if stock.__qualname__ == "Conv1D.forward":
+        return TransposedLinear(module, name)
+    if stock is nn.LayerNorm.forward and len(module.normalized_shape) == 1:  # type: ignore[arg-type]
+        return LayerNorm(module, name)
+    if stock is nn.Dropout.forward:
+        return Dropout(module, name)
+    if module._buffers or len(inspect.signature(stock).parameters) != 2:
+        return guard
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
+        return _as_rms_norm(module, name) or _as_activation(module, name) or guard
+
+
+def _as_rms_norm(module: nn.Module, name: str) -> Forward | None:
+    stored = module._parameters.get("weight")
+    found = [key for key in ("variance_epsilon", "eps") if type(vars(module).get(key)) is float]
+    if stored is None or stored.ndim != 1 or len(module._parameters) > 1 or len(found) != 1:
+        return None
+    x = _samples(stored.shape[0])
+    weight = x[0, 2].cos() + 0.5
+    result, narrow = _probe(module, x, weight), _probe(module, x.bfloat16(), weight)
+    normed = x * (x.square().mean(-1, keepdim=True) + vars(module)[found[0]]).rsqrt()
+    for offset in (0.0, 1.0):
+        if narrow is not None and _agree(result, normed * (weight + offset)):
+            forward = RMSNorm(module, name)
+            forward.eps_name, forward.weight_offset = found[0], offset
+            forward.promotes = narrow.dtype == torch.float32
+            return forward
+    return None
+
+
+def _as_activation(module: nn.Module, name: str) -> Forward | None:
+    if module._parameters or getattr(module, "inplace", False):
+        return None
+    x = _samples(64)
+    result = _probe(module, x, None)
+    for kind in get_args(Activation):
+        if _agree(result, _STOCK_ACTIVATIONS[kind](x)):
+            forward = Activate(module, name)
+            forward.kind = kind
+            return forward
+    return None
+
+
+def _samples(width: int) -> Tensor:
+    """Rows small enough for an epsilon to show, and large enough for clipping to."""
+    scales = torch.tensor([1e-5, 1e-3, 1.0, 4.0, 1e3], dtype=torch.float32)[:, None]
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(2, 5, width, generator=generator, dtype=torch.float32) * scales
+
+
+def _probe(module: nn.Module, x: Tensor, weight: Tensor | None) -> Tensor | None:
+    """What a copy of `module` with this weight gives, if it uses only invariant operators."""
+    twin = copy.copy(module)
+    twin._parameters = {} if weight is None else {"weight": nn.Parameter(weight)}
+    try:
+        with InvariantMode():
+            result = type(module).forward(twin, x.clone())
+    except Exception:  # whatever it is, it is not a module that takes any tensor of this shape
+        return None
+    return result if isinstance(result, Tensor) and result.shape == x.shape else None
+
+
+def _agree(result: Tensor | None, expected: Tensor) -> bool:
+    return result is not None and torch.allclose(result.float(), expected, rtol=1e-5, atol=2e-6)

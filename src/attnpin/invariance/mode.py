@@ -1,0 +1,122 @@
+"""Watches the operators that one forward pass calls on one thread, and replaces or refuses them."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode
+
+from attnpin.invariance.operators import EXACT, RULES, SOUND_IN_EAGER, UNSOUND
+from attnpin.invariance.refusals import FLOATS, WITHOUT_GUARANTEE, Refusal
+
+_COMPILER = ("torch._inductor", "torch._functorch")
+_ALIASES = {"axis": "dim", "keepdims": "keepdim", "mat2": "other"}
+
+
+class InvariantMode(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        # Set while a model's head works out a loss, which is meant to sum over the batch.
+        self.lenient = False
+        # Whether an eager operator has been replaced, or let through by leniency.
+        self.worked = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = func.__name__
+        if isinstance(func, torch._ops.OpOverloadPacket):
+            name = f"torch.ops.{name}"  # another library's `linear` is not torch's
+        if name in EXACT or (name in SOUND_IN_EAGER and not kwargs and not is_compiling()):
+            return func(*args, **kwargs)
+        given = _floats_in((args, tuple(kwargs.values())))
+        if name in RULES and given and kwargs.get("out") is None:
+            result = _replace(RULES[name], given, args, kwargs)
+            if result is not None:
+                self._note_work(name != "dropout")
+                return result
+        result = func(*args, **kwargs)
+        # An operator that returns nothing has written somewhere.
+        computed = len(given if result is None else _floats_in(result)) > 0
+        if (computed and name not in SOUND_IN_EAGER) or (computed and given) or name in UNSOUND:
+            if not self.lenient and not _is_torchs_own_call():
+                raise Refusal(_complaint(name, given))
+            self._note_work(self.lenient)
+        return result
+
+    def _note_work(self, worked: bool) -> None:
+        if worked and not is_compiling():
+            self.worked = True
+
+
+# After a graph break, Dynamo would compile this function anew for each eager operator. It still
+# inlines it into the graphs that it traces.
+set_code_exec_strategy(
+    InvariantMode.__torch_function__.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+)
+
+
+def active_mode() -> InvariantMode | None:
+    for depth in range(torch._C._len_torch_function_stack()):
+        mode = torch._C._get_function_stack_at(depth)
+        if isinstance(mode, InvariantMode):
+            return mode
+    return None
+
+
+def _replace(
+    rule: Callable[..., Any], given: list[Tensor], args: Any, kwargs: dict[str, Any]
+) -> Any:
+    if any(x.dtype not in FLOATS for x in given):
+        return None
+    with torch._C.DisableTorchFunction():
+        return rule(*args, **{_ALIASES.get(k, k): v for k, v in kwargs.items() if k != "out"})
+
+
+def _floats_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value] if value.dtype.is_floating_point or value.dtype.is_complex else []
+    if isinstance(value, (tuple, list)):
+        return [x for item in value for x in _floats_in(item)]
+    return []
+
+
+def _is_torchs_own_call() -> bool:
+    """Whether the operator comes from FSDP, or from a graph that was traced under this mode.
+
+    FSDP gathers weights from hooks inside the pass, and only copies them. A graph runs with the
+    mode still on if only a part of the model is compiled, and was checked as it was traced.
+    """
+    if is_compiling():
+        return False
+    frame: FrameType | None = sys._getframe()
+    in_graph = False
+    while frame is not None:
+        package = frame.f_globals.get("__name__") or ""
+        if package.startswith("torch.distributed.fsdp"):
+            return True
+        if package == "torch._dynamo.eval_frame":
+            return in_graph
+        if frame.f_code.co_filename.startswith("<eval_with_key") or package.startswith(_COMPILER):
+            in_graph = True
+        elif package and not package.startswith(("torch.", "contextlib", __name__)):
+            return False
+        frame = frame.f_back
+    return False
+
+
+def _complaint(name: str, given: list[Tensor]) -> str:
+    shapes = ", ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in given[:3])
+    form = "with these arguments " if name in RULES else ""
+    return (
+        f"calls {name}({shapes}), itself or in a hook on one of its children, which {form}has "
+        "been neither made nor shown invariant. Use operators that work on one token at a time, "
+        f"or {WITHOUT_GUARANTEE}."
+    )

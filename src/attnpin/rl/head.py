@@ -1,0 +1,101 @@
+"""A model's last step, from hidden states to logits, run on its own.
+
+Softcaps and scales live in each model's `forward`, under many names. So that code itself runs, on a
+shallow copy of the model whose decoder only hands back what it is given.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from attnpin.distributed.wrappers import (
+    is_unit,
+    path_to,
+    shallow_copy,
+    without_fsdp_hooks,
+)
+from attnpin.invariance.forwards import forward_of
+from attnpin.rl.inputs import is_invariant, takes
+
+
+class Head:
+    def __init__(self, model: nn.Module, root: Any) -> None:
+        self.root = root
+        self.layer = root.get_output_embeddings()
+        # The FSDP2 units whose weights a call may read.
+        self.units: list[Any] = [m for m in path_to(model, self.layer) if is_unit(m)]
+        self.keywords = {"return_dict": True}
+        if takes(root, "output_router_logits"):
+            self.keywords["output_router_logits"] = False
+
+    def talks_to_other_ranks(self) -> bool:
+        """If so it must run once a pass, since ranks have different numbers of chunks."""
+        inner = list(self.layer.modules())[1:]
+        return any(map(is_unit, inner)) or any(
+            hasattr(p, "ds_id") or hasattr(p, "_fsdp_flattened") for p in self.layer.parameters()
+        )
+
+    def __call__(self, hidden_RH: Tensor) -> Tensor:
+        """`[R, V]`. Any FSDP2 units must have been gathered."""
+        # Wrappers widen a model's outputs to float32, which this undoes exactly.
+        weight = next((p for p in self.layer.parameters() if p.is_floating_point()), hidden_RH)
+        if weight.element_size() < hidden_RH.element_size():
+            hidden_RH = hidden_RH.to(weight.dtype)
+        twin = shallow_copy(self.root)
+        twin._modules = {
+            name: self._stand_in(child, hidden_RH[None]) for name, child in twin._modules.items()
+        }
+        forward = partial(type(self.root).forward, twin)
+        ids_1R = torch.zeros(1, len(hidden_RH), dtype=torch.long, device=hidden_RH.device)
+        keywords = {"input_ids": ids_1R, **self.keywords}
+        if is_invariant(self.root):
+            return forward_of(self.root).watch(forward, (), keywords).logits[0]  # type: ignore[union-attr]
+        return forward(**keywords).logits[0]
+
+    def reproduces(self, hidden_BH: Tensor, logits_BV: Tensor) -> bool:
+        """Whether running apart gives the logits that the whole model has just given."""
+        try:
+            apart_BV = self(hidden_BH).detach()
+        except (AttributeError, IndexError, TypeError):  # it wants more from its decoder
+            return False
+        if apart_BV.shape != logits_BV.shape:
+            return False
+        whole_BV = logits_BV.detach().to(apart_BV.device, torch.float32)
+        rounding = 0 if is_invariant(self.root) else max(2 * torch.finfo(apart_BV.dtype).eps, 1e-4)
+        margin = rounding * float(whole_BV.nan_to_num(0, 0, 0).abs().max())
+        return torch.allclose(apart_BV.float(), whole_BV, rtol=0, atol=margin, equal_nan=True)
+
+    def _stand_in(self, child: Any, hidden_1RH: Tensor) -> Any:
+        if isinstance(child, PreTrainedModel):
+            return _Decoder(child, hidden_1RH)
+        return without_fsdp_hooks(child) if child is self.layer and is_unit(child) else child
+
+
+class _Decoder:
+    """Answers as the decoder would, but for calls."""
+
+    def __init__(self, decoder: nn.Module, hidden_1RH: Tensor) -> None:
+        self._decoder, self._hidden_1RH = decoder, hidden_1RH
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "_Output":
+        return _Output(self._hidden_1RH)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._decoder, name)
+        return _Decoder(value, self._hidden_1RH) if isinstance(value, PreTrainedModel) else value
+
+
+class _Output:
+    """A decoder's output in which every other field is None."""
+
+    def __init__(self, hidden_1RH: Tensor) -> None:
+        self.last_hidden_state = hidden_1RH
+
+    def __getitem__(self, index: int) -> Tensor:
+        return (self.last_hidden_state,)[index]
+
+    def __getattr__(self, name: str) -> None:
+        return None

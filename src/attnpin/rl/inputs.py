@@ -1,0 +1,80 @@
+"""The arguments that sampling and scoring share."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from attnpin.distributed.wrappers import unwrap
+from attnpin.hf.state import policy_of
+
+
+def language_model(model: nn.Module) -> Any:
+    """The causal language model inside any wrappers."""
+    root = unwrap(model)
+    if not isinstance(root, PreTrainedModel) or root.get_output_embeddings() is None:
+        raise TypeError(
+            f"model is a {type(root).__name__}, which has no language-model head. "
+            "Load it with AutoModelForCausalLM."
+        )
+    if getattr(root.config, "is_encoder_decoder", False) or not root.can_generate():
+        raise TypeError(
+            f"model is a {type(root).__name__}, which doesn't predict each token from those "
+            "before it. Use a causal language model."
+        )
+    return root
+
+
+def takes(root: nn.Module, keyword: str) -> bool:
+    return keyword in inspect.signature(type(root).forward).parameters
+
+
+def is_invariant(root: nn.Module) -> bool:
+    policy = policy_of(root)
+    return policy is not None and policy.invariant
+
+
+def real_tokens(root: Any, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+    """Check both arguments, and return a boolean `[B, S]` that is false for padding."""
+    if not isinstance(input_ids, Tensor):
+        raise TypeError(
+            f"input_ids is a {type(input_ids).__name__}. Pass a tensor, such as "
+            "tokenizer(texts, padding=True, return_tensors='pt').input_ids."
+        )
+    if input_ids.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"input_ids is {input_ids.dtype}. Pass int32 or int64 token ids.")
+    if input_ids.ndim != 2:
+        raise ValueError(
+            f"input_ids is {tuple(input_ids.shape)}; it must be [batch, tokens]. "
+            "For one sequence, pass input_ids[None]."
+        )
+    real_BS = _as_boolean(attention_mask, input_ids)
+    size = root.config.get_text_config().vocab_size
+    size = getattr(root.get_input_embeddings(), "num_embeddings", size)
+    unknown = input_ids[real_BS & ((input_ids < 0) | (input_ids >= size))]
+    if len(unknown):
+        raise ValueError(
+            f"input_ids holds {int(unknown[0])}, but the model's tokens are 0 to {size - 1}. "
+            "Use the model's own tokenizer, and hide padding with attention_mask."
+        )
+    return real_BS
+
+
+def _as_boolean(mask: Tensor | None, input_ids: Tensor) -> Tensor:
+    if mask is None:
+        return torch.ones_like(input_ids, dtype=torch.bool)
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"attention_mask is a {type(mask).__name__}. Pass a tensor, or None.")
+    if mask.shape != input_ids.shape:
+        raise ValueError(
+            f"attention_mask is {tuple(mask.shape)} and input_ids {tuple(input_ids.shape)}. "
+            "Give the mask one entry for each token."
+        )
+    odd = mask[(mask != 0) & (mask != 1)]
+    if len(odd):
+        raise ValueError(
+            f"attention_mask holds {odd[0].item()}; it must be 1 for a token and 0 for padding."
+        )
+    return mask.to(input_ids.device, torch.bool)

@@ -1,0 +1,83 @@
+"""Turn `rollout`'s keywords into `generate`'s."""
+
+import copy
+from typing import Any
+
+from transformers import GenerationConfig
+
+from attnpin.rl.inputs import is_invariant
+
+_ONE_AT_A_TIME = "rollout draws one token at a time for each row"
+_OWN_RESULT = "rollout returns only tokens, masks and logprobs"
+_REFUSED = {
+    **dict.fromkeys(
+        ("assistant_model", "custom_generate", "prompt_lookup_num_tokens", "assistant_early_exit"),
+        _ONE_AT_A_TIME,
+    ),
+    **dict.fromkeys(("penalty_alpha", "dola_layers", "force_words_ids"), _ONE_AT_A_TIME),
+    **dict.fromkeys(
+        ("output_scores", "output_logits", "output_attentions", "output_hidden_states"), _OWN_RESULT
+    ),
+    "return_dict_in_generate": _OWN_RESULT,
+    "inputs_embeds": "rollout takes its prompts as input_ids",
+    "token_healing": "it would change the prompts' tokens",
+}
+
+
+def generation_config(
+    root: Any, max_new_tokens: int, temperature: float, keywords: dict[str, Any]
+) -> Any:
+    """What `generate` is to run with. Takes out of `keywords` those that it holds."""
+    _check_count("max_new_tokens", max_new_tokens)
+    config = copy.deepcopy(keywords.pop("generation_config", None)) or GenerationConfig()
+    for name in [name for name in keywords if name in vars(config)]:
+        setattr(config, name, keywords.pop(name))
+    _check_asked(vars(config) | keywords, max_new_tokens, temperature)
+    config.max_new_tokens, config.temperature, config.num_beams = max_new_tokens, temperature, 1
+    if config.do_sample is False:  # the temperature still applies to the logprobs
+        config.temperature = 1.0
+    for name in _REFUSED:
+        if getattr(root.generation_config, name, None) is True:
+            setattr(config, name, False)
+    _default(config, "do_sample", True)
+    for name in ("top_k", "num_return_sequences", "stop_strings", "compile_config"):
+        _default(config, name, getattr(root.generation_config, name))
+    # Unasked, generate keeps the top 50, and then doesn't sample the distribution that is scored.
+    if config.do_sample:
+        _default(config, "top_k", 0)
+    _default(config, "num_return_sequences", 1)
+    _check_count("num_return_sequences", config.num_return_sequences)
+    if is_invariant(root) and config.compile_config is None:
+        _default(config, "disable_compile", True)  # its default options would change bits
+    return config
+
+
+def _default(config: Any, name: str, value: Any) -> None:
+    if getattr(config, name) is None:
+        setattr(config, name, value)
+
+
+def _check_count(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} is {value!r}. Pass a Python integer.")
+    if value < 1:
+        raise ValueError(f"{name} is {value}; it must be at least 1.")
+
+
+def _check_asked(asked: dict[str, Any], max_new_tokens: int, temperature: float) -> None:
+    for name, why in _REFUSED.items():
+        if asked.get(name) is not None and asked[name] is not False:
+            raise ValueError(f"{name} can't be used: {why}. Leave it out, or call model.generate.")
+    if asked["num_beams"] not in (None, 1):
+        raise ValueError(f"num_beams is {asked['num_beams']}, but {_ONE_AT_A_TIME}. Leave it out.")
+    if asked["cache_implementation"] == "paged":
+        raise ValueError(
+            "cache_implementation is 'paged', which takes only transformers' own attention. "
+            "Use 'dynamic' or 'static'."
+        )
+    for name, value in (("temperature", temperature), ("max_new_tokens", max_new_tokens)):
+        if asked[name] not in (None, value):
+            raise ValueError(
+                f"generation_config has {name}={asked[name]}, but the argument is {name}={value}. "
+                "Give both the same value."
+            )
