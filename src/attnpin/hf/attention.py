@@ -10,8 +10,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from attnpin.dispatch.api import attention
 from attnpin.dispatch.environment import Resolved
-from attnpin.hf import documents
 from attnpin.hf.documents import Documents, Packing
+from attnpin.hf.layout import layout_of
 from attnpin.hf.masks import Visibility, visibility
 from attnpin.invariance.refusals import dropout_refusal
 from attnpin.padding import pad, take_rows
@@ -59,14 +59,21 @@ def attend(
         "dropout_p": dropout,
         "policy": policy,
     }
-    packed = extras.get(documents.KEYWORD)
+    layout = layout_of(extras, module)
+    packed = layout.documents
     with torch._C.DisableTorchFunction():
         q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        if isinstance(attention_mask, Visibility):
-            return _by_rule(q, k, v, attention_mask, packed, options), None
-        if attention_mask is not None:
-            return _by_mask(q, k, v, attention_mask, packed, options), None
-        return _by_rule(q, k, v, _unmasked(module, q, k, extras), packed, options), None
+        seen = _unmasked(module, q, k, extras) if attention_mask is None else attention_mask
+        if layout.engine is not None:
+            if not isinstance(seen, Visibility):
+                raise BackendError(
+                    f"{type(module).__name__} attends by a dense mask, which an engine's paged "
+                    "cache can't follow. Sample from this model with attnpin.rollout."
+                )
+            return layout.engine.attend(module, q, k, v, seen, options), None
+        if isinstance(seen, Visibility):
+            return _by_rule(q, k, v, seen, packed, options), None
+        return _by_mask(q, k, v, seen, packed, options), None
 
 
 def _by_rule(

@@ -9,8 +9,6 @@ from transformers.utils.import_utils import is_tracing
 from attnpin.hf.refusals import require
 from attnpin.padding import packing
 
-# The keyword under which they travel from a model's entry to its attention layers.
-KEYWORD = "attnpin_documents"
 _TOO_MANY = "position_ids start more documents than a compiled pass allows for. Pass cu_seq_lens_q."
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.compiler import is_compiling
 from transformers import PreTrainedModel
 
-from attnpin.hf import inputs
+from attnpin.hf import inputs, mixers
 from attnpin.hf.masks import Visibility
 from attnpin.hf.refusals import check_cache
 from attnpin.invariance.forwards import Guard, this_thread
@@ -59,6 +59,7 @@ class Entry(Guard):
                     hasattr(m, "create_position_ids_from_input_ids") for m in inner
                 ),
                 forwards_keywords=getattr(module, "_supports_attention_backend", False),
+                has_mixers=any(mixers.forward_for(m, "") for m in inner),
             )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
 from attnpin.hf import documents
+from attnpin.hf.layout import KEYWORD, PLAIN, Layout
 from attnpin.hf.masks import Visibility, is_all_real, nothing_padded
 from attnpin.hf.refusals import require
 from attnpin.records.errors import InvarianceError
@@ -24,6 +25,7 @@ class Habits(NamedTuple):
     takes_positions: bool
     counts_positions: bool  # by a rule of its own that allows for padding, as RoBERTa does
     forwards_keywords: bool  # all the way to its attention layers
+    has_mixers: bool = False
 
 
 def cache_in(arguments: dict[str, Any]) -> Any:
@@ -42,6 +44,9 @@ def tokens_in(arguments: dict[str, Any]) -> Tensor | None:
 def complete(arguments: dict[str, Any], habits: Habits, invariant: bool) -> None:
     """Add to `arguments` what keeps documents apart and, if `invariant`, padding from mattering."""
     tokens, cache = tokens_in(arguments), cache_in(arguments)
+    if tokens is not None and arguments.get(KEYWORD, PLAIN).engine is not None:
+        arguments["attention_mask"] = nothing_padded(tokens)
+        return
     if getattr(cache, _HOLDS_DOCUMENTS, False):
         if cache.get_seq_length() > 0:
             raise ValueError(_NO_CACHING)
@@ -54,6 +59,9 @@ def complete(arguments: dict[str, Any], habits: Habits, invariant: bool) -> None
         mask_BK = mask_BK.to(tokens.device, torch.bool)
     if tokens.shape[0] > 0 and tokens.shape[1] > 1:
         _separate_documents(arguments, tokens, mask_BK, habits)
+    if habits.has_mixers and KEYWORD not in arguments and mask_BK is not None:
+        real_BS = _newest(mask_BK, _past(arguments), tokens.shape[1])
+        arguments[KEYWORD] = Layout(None if is_all_real(real_BS) else real_BS)
     if invariant and mask_BK is not None and arguments.get("position_ids") is None:
         _derive_positions(arguments, tokens, mask_BK, habits)
     if given is None and cache is None and habits.forwards_keywords:
@@ -63,7 +71,7 @@ def complete(arguments: dict[str, Any], habits: Habits, invariant: bool) -> None
 
 def note_documents(arguments: dict[str, Any], output: Any) -> None:
     """Mark a cache that packed documents were written to, so that nothing is decoded from it."""
-    if documents.KEYWORD not in arguments:
+    if arguments.get(KEYWORD, PLAIN).documents is None:
         return
     for value in output.values() if isinstance(output, dict) else output:
         if hasattr(value, "get_seq_length"):
@@ -143,7 +151,7 @@ def _separate_documents(
         at_most = documents.room_for_documents(batch, length, tokens.device)
     else:
         at_most = boundaries.shape[0] + batch
-    arguments[documents.KEYWORD] = documents.documents(starts_BS, real_BS, at_most)
+    arguments[KEYWORD] = Layout(real_BS, documents.documents(starts_BS, real_BS, at_most))
     if positions is None and habits.takes_positions and not habits.counts_positions:
         arguments["position_ids"] = documents.positions_within(starts_BS, real_BS)
 

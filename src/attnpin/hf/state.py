@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from attnpin.dispatch.api import explain
 from attnpin.dispatch.environment import Resolved
 from attnpin.distributed.wrappers import unwrap
-from attnpin.hf import attention, experts
+from attnpin.hf import attention, experts, mixers
 from attnpin.hf.configs import PrivateConfigs
 from attnpin.hf.entries import Audit, Entry
 from attnpin.hf.refusals import check_invariance
@@ -61,7 +61,7 @@ class Pin:
             if forward is None and type(module).forward is nn.Module.forward:
                 continue  # a container
             if forward is None or not (module._modules or forward.is_outermost()):
-                forward = forward_for(module, name)
+                forward = mixers.forward_for(module, name) or forward_for(module, name)
                 forward.install()
             forward.label = describe(name, module)
             if isinstance(forward, Guard):
