@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attnpin
-from attnpin.ops.linear import linear
+from attnpin.ops.products import linear
 
 OURS = "attnpin"
 POLICY = attnpin.Policy("triton", invariant=True)

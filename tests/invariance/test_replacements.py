@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from attnpin.invariance import opaque
 from attnpin.invariance.mode import InvariantMode
+from attnpin.ops import opaque
 
 GENERATOR = torch.Generator().manual_seed(0)
 WEIGHT = torch.nn.Parameter(torch.randn(37, 37, generator=GENERATOR) / 6)

@@ -6,7 +6,7 @@ from support.bits import assert_all_same, at_thread_counts, normal, with_gradien
 from support.cases import DTYPES, seeded
 from support.operators import assert_near_float64
 
-from attnpin.ops.linear import grouped_matmul, linear, matmul
+from attnpin.ops.products import grouped_matmul, linear, matmul
 
 problems = st.tuples(
     st.sampled_from((1, 2, 4, 5, 8, 9, 17, 64, 130, 257, 400)),

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from attnpin.backends.base import Backend, Installation
 from attnpin.backends.limits import OFF, Between, Limit, OneOf
-from attnpin.kernels import NUMERICS_VERSION
+from attnpin.kernels import numerics_version
 from attnpin.kernels.cpu import core
 from attnpin.kernels.cpu.attention import attention
 from attnpin.records.call import Call
@@ -38,7 +38,7 @@ class Native(Backend):
         if core.LOAD_ERROR:
             return Installation(problem=core.LOAD_ERROR, remedy=core.LOAD_REMEDY)
         # No instruction set is named, since all give the same bits.
-        return Installation(version=f"numerics {NUMERICS_VERSION}")
+        return Installation(version=f"numerics {numerics_version('cpu')}")
 
     def run(self, call: Call, request: Request) -> tuple[Tensor, Tensor | None]:
         return attention(call, request.training)

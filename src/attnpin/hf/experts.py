@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.moe import ExpertsInterface
 
-from attnpin.ops.linear import grouped_matmul
+from attnpin.ops.products import grouped_matmul
 
 NAME = "attnpin"
 

@@ -17,8 +17,8 @@ from attnpin.invariance.refusals import dropout_refusal
 from attnpin.kernels.primitives import Activation
 from attnpin.ops import devices
 from attnpin.ops.activations import activation
-from attnpin.ops.linear import linear
 from attnpin.ops.norms import layer_norm, rms_norm
+from attnpin.ops.products import linear
 from attnpin.records.errors import InvarianceError
 
 _STOCK_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from attnpin.invariance import opaque, replacements
+from attnpin.invariance import replacements
+from attnpin.ops import opaque
 
 Rule = Callable[..., Any]
 

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnpin.invariance.opaque import divide, elementwise
 from attnpin.invariance.refusals import Refusal, dropout_refusal
-from attnpin.ops import linear as products
-from attnpin.ops import norms
+from attnpin.ops import norms, probabilities, products
 from attnpin.ops.activations import activation
+from attnpin.ops.opaque import divide, elementwise
 from attnpin.ops.reductions import row_sum
 
 Dims = int | tuple[int, ...] | list[int] | None
@@ -129,18 +128,12 @@ def norm(
     return _over_last(elementwise("sqrt", row_sum(wide * wide)), input, keepdim, dtype)
 
 
-def _shifted(x: Tensor) -> Tensor:
-    wide = x.float()
-    return wide - wide.detach().amax(-1, keepdim=True)
-
-
 def softmax(
     input: Tensor, dim: Dims = None, dtype: torch.dtype | None = None, _stacklevel: int = 3
 ) -> Tensor | None:
     if not _is_last(input, dim):
         return None
-    powers = elementwise("exp", _shifted(input))
-    return divide(powers, row_sum(powers).unsqueeze(-1)).to(_result_dtype(input, dtype))
+    return probabilities.softmax(input).to(_result_dtype(input, dtype))
 
 
 def log_softmax(
@@ -148,9 +141,7 @@ def log_softmax(
 ) -> Tensor | None:
     if not _is_last(input, dim):
         return None
-    shifted = _shifted(input)
-    offset = elementwise("log", row_sum(elementwise("exp", shifted)))
-    return (shifted - offset.unsqueeze(-1)).to(_result_dtype(input, dtype))
+    return probabilities.log_softmax(input).to(_result_dtype(input, dtype))
 
 
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:

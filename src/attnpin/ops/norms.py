@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnpin.kernels.operator import operator
 from attnpin.ops import devices
-from attnpin.ops.linear import column_sum
+from attnpin.ops.products import column_sum
 from attnpin.ops.reductions import row_sum
 
 

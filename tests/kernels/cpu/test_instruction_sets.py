@@ -7,8 +7,8 @@ from support.oracle import results
 
 import attnpin
 from attnpin.kernels.cpu import core
-from attnpin.ops.linear import linear
 from attnpin.ops.norms import rms_norm
+from attnpin.ops.products import linear
 
 
 def native(*tensors, **keywords):

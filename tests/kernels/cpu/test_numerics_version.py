@@ -8,8 +8,8 @@ from support.bits import raw
 import attnpin
 from attnpin.kernels import NUMERICS_VERSION
 from attnpin.ops.activations import KINDS, activation
-from attnpin.ops.linear import linear
 from attnpin.ops.norms import layer_norm, rms_norm
+from attnpin.ops.products import linear
 
 # After a change of bits, raise NUMERICS_VERSION and add a line. Never edit one.
 DIGESTS = {1: "a1cb57947a27dc33e329ca48f86576d0"}

@@ -5,7 +5,7 @@ import torch
 from support.bits import normal
 
 import attnpin
-from attnpin.ops import activations, linear, logprobs, norms  # noqa: F401  (they register)
+from attnpin.ops import activations, logprobs, norms, products  # noqa: F401  (they register)
 
 OPS = torch.ops.attnpin
 TENSORS = (
@@ -112,7 +112,7 @@ def test_a_second_derivative_is_refused_rather_than_wrong():
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_per_sample_gradients_under_torch_func_equal_ordinary_ones():
     def loss(weight, x):
-        q = linear.linear(norms.rms_norm(x, None, 1e-6), weight)
+        q = products.linear(norms.rms_norm(x, None, 1e-6), weight)
         return attnpin.attention(q, q, q, causal=True, policy="native").square().sum()
 
     weight, samples = leaf(8, 8), normal(3, 1, 5, 2, 8)

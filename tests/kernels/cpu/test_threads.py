@@ -6,7 +6,7 @@ import torch
 from support.bits import assert_all_same, normal, with_gradients
 
 import attnpin
-from attnpin.ops.linear import linear
+from attnpin.ops.products import linear
 
 Q, K, V = (normal(1, 150, 2, 32, seed=seed) for seed in range(3))
 WEIGHT = normal(300, 32)

@@ -6,8 +6,8 @@ from support.cases import LAYOUTS, Case
 from support.guarantee import same_bits
 
 import attnpin
-from attnpin.ops.linear import linear
 from attnpin.ops.norms import rms_norm
+from attnpin.ops.products import linear
 
 pytestmark = [
     pytest.mark.gpu,
