@@ -34,6 +34,7 @@ def image_inputs(model: nn.Module, rows: Rows = ROWS, side: str = "left") -> Inp
     accepted = inspect.signature(model.forward).parameters
     pixels = _convention(config, accepted)
     placeholder = config.image_token_id
+    crossed = "cross_attention_mask" in accepted  # images are attended to, and aren't tokens
 
     def tokens(row: Sequence[Picture]) -> Tensor:
         generator = torch.Generator().manual_seed(sum(picture.seed + 1 for picture in row))
@@ -44,7 +45,7 @@ def image_inputs(model: nn.Module, rows: Rows = ROWS, side: str = "left") -> Inp
 
         ids = text(2)
         for picture in row:
-            count = _token_count(model, pixels(config, [[picture]]))
+            count = 1 if crossed else _token_count(model, pixels(config, [[picture]]))
             ids += _marker(config, "start") + [placeholder] * count + _marker(config, "end")
             ids += text(1)
         return torch.tensor(ids + text(3))
@@ -57,7 +58,15 @@ def image_inputs(model: nn.Module, rows: Rows = ROWS, side: str = "left") -> Inp
     for name in ("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids"):
         if name in accepted:
             inputs[name] = (inputs["input_ids"] == placeholder).long()
-    return inputs | pixels(config, rows) if any(rows) else inputs
+    if not any(rows):
+        return inputs
+    inputs |= pixels(config, rows)
+    if crossed:
+        tiles = inputs["aspect_ratio_mask"]
+        begun = (inputs["input_ids"] == placeholder).cumsum(1)
+        seen = begun[..., None] > torch.arange(tiles.shape[1])
+        inputs["cross_attention_mask"] = seen[..., None] * tiles[:, None]
+    return inputs
 
 
 def _marker(config: Any, end: str) -> list[int]:
@@ -74,18 +83,25 @@ def _token_count(model: Any, pixels: Inputs) -> int:
 
 def _convention(config: Any, accepted: Any) -> Callable[[Any, Rows], Inputs]:
     if "image_grid_thw" in accepted:
-        return _flat_patches
+        return _patch_grids
+    if "aspect_ratio_ids" in accepted:
+        return _tile_grids
+    if "target_sizes" in accepted:
+        return _patch_strip
     if "image_position_ids" in accepted:
         return _placed_patches
     if "spatial_shapes" in accepted:
         return _padded_patches
+    if config.model_type == "granite_docling":
+        return _tiles_by_row
     if "pixel_attention_mask" in accepted:
         return _images_by_row
     if hasattr(config, "image_grid_pinpoints"):
         return _tiles
-    if config.vision_config.model_type == "pixtral":
-        return _padded_images
-    return _squares
+    vision = getattr(config, "vision_config", None)
+    if not hasattr(vision, "image_size"):
+        raise ValueError(f"The sweep can't make images for {config.model_type}.")
+    return _padded_images if vision.model_type == "pixtral" else _squares
 
 
 def _noise(picture: Picture, *shape: int) -> Tensor:
@@ -106,28 +122,43 @@ def _squares(config: Any, rows: Rows) -> Inputs:
     return {"pixel_values": torch.stack([_noise(p, 3, side, side) for p in _each(rows)])}
 
 
-def _flat_patches(config: Any, rows: Rows) -> Inputs:
-    """Qwen-VL: the patches of all images in one list."""
+def _patch_grids(config: Any, rows: Rows) -> Inputs:
+    """Qwen-VL: the patches of all images in one list, with each image's grid."""
     vision = config.vision_config
-    merge = getattr(vision, "spatial_merge_size", 2)
-    values = 3 * getattr(vision, "temporal_patch_size", 1) * vision.patch_size**2
-    patches = [_noise(p, p.height * p.width * merge**2, values) for p in _each(rows)]
+    merge, patch = getattr(vision, "spatial_merge_size", 2), vision.patch_size
+    frames = getattr(vision, "temporal_patch_size", getattr(vision, "patch_temporal", 1))
+    shape: tuple[int, ...] = (3 * frames * patch**2,)
+    if config.model_type in ("kimi_k25", "paddleocr_vl"):
+        shape = (3, patch, patch)
+    if config.model_type.startswith("inkling2"):  # its grids count blocks
+        merge, shape = 1, (1, merge * patch, merge * patch, 3)
+    patches = [_noise(p, p.height * p.width * merge**2, *shape) for p in _each(rows)]
     grids = [[1, p.height * merge, p.width * merge] for p in _each(rows)]
-    return {"pixel_values": torch.cat(patches), "image_grid_thw": torch.tensor(grids)}
+    inputs = {"pixel_values": torch.cat(patches), "image_grid_thw": torch.tensor(grids)}
+    if config.model_type == "video_llama_3":
+        inputs["image_merge_sizes"] = torch.full((len(grids),), merge)
+    return inputs
+
+
+def _patch_strip(config: Any, rows: Rows) -> Inputs:
+    """MiniCPM-V: the patches of all images side by side, with each image's grid."""
+    patch = config.vision_config.patch_size
+    grids = torch.tensor([[p.height, p.width] for p in _each(rows)], dtype=torch.int32) * 4
+    strips = [_noise(p, 1, 3, patch, 16 * p.height * p.width * patch) for p in _each(rows)]
+    return {"pixel_values": torch.cat(strips, -1), "target_sizes": grids}
 
 
 def _placed_patches(config: Any, rows: Rows) -> Inputs:
     """Gemma 4: a padded list of patches for each image, with their coordinates."""
     vision = config.vision_config
-    merge = vision.pooling_kernel_size
+    merge, patch = vision.pooling_kernel_size, vision.patch_size
+    if hasattr(vision, "model_patch_size"):  # no tower: a block of patches is one token
+        merge, patch = 1, vision.model_patch_size
     places = [
         torch.cartesian_prod(torch.arange(p.height * merge), torch.arange(p.width * merge)).flip(1)
         for p in _each(rows)
     ]
-    patches = [
-        _noise(p, len(place), 3 * vision.patch_size**2)
-        for p, place in zip(_each(rows), places, strict=True)
-    ]
+    patches = [_noise(p, p.height * p.width * merge**2, 3 * patch**2) for p in _each(rows)]
     return {
         "pixel_values": pad_sequence(patches, True),
         "image_position_ids": pad_sequence(places, True, padding_value=-1),
@@ -156,6 +187,12 @@ def _images_by_row(config: Any, rows: Rows) -> Inputs:
     return {"pixel_values": pixels, "pixel_attention_mask": pixels[:, :, 0] != 0}
 
 
+def _tiles_by_row(config: Any, rows: Rows) -> Inputs:
+    """The same, where the mask tells only which images a row has."""
+    inputs = _images_by_row(config, rows)
+    return inputs | {"pixel_attention_mask": inputs["pixel_attention_mask"].flatten(2).any(2)}
+
+
 def _tiles(config: Any, rows: Rows) -> Inputs:
     """LLaVA-NeXT: a thumbnail and a grid of square tiles for each image."""
     side, grids = _side(config.vision_config), config.image_grid_pinpoints
@@ -165,6 +202,20 @@ def _tiles(config: Any, rows: Rows) -> Inputs:
         for p, (height, width) in zip(_each(rows), sizes, strict=True)
     ]
     return {"pixel_values": pad_sequence(tiles, True), "image_sizes": torch.tensor(sizes)}
+
+
+def _tile_grids(config: Any, rows: Rows) -> Inputs:
+    """Mllama: each row's images, padded, and each image's tiles, padded."""
+    vision = config.vision_config
+    shape, side = (len(rows), max(map(len, rows)), vision.max_num_tiles), _side(vision)
+    pixels, grids = torch.zeros(*shape, 3, side, side), torch.zeros(shape[:2], dtype=torch.long)
+    for i, row in enumerate(rows):
+        for j, p in enumerate(row):
+            height, width = vision.supported_aspect_ratios[p.seed % 3]
+            pixels[i, j, : height * width] = _noise(p, height * width, 3, side, side)
+            grids[i, j] = p.seed % 3 + 1
+    mask = pixels.flatten(3).any(3).long()
+    return {"pixel_values": pixels, "aspect_ratio_ids": grids, "aspect_ratio_mask": mask}
 
 
 def _padded_images(config: Any, rows: Rows) -> Inputs:

@@ -1,9 +1,10 @@
 """Shrink a model type's default config by rules on the names of its settings."""
 
+import copy
 import functools
-import importlib
 import inspect
 import re
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -15,7 +16,7 @@ VOCABULARY = 131
 TEXT_TOKENS = range(12, 100)  # special tokens keep an id below these, or get one above
 WIDTH, HEADS, HEAD = 64, 4, 16
 WINDOW = 4
-PATCH, IMAGE = 2, 16
+PATCH, IMAGE = 2, 8
 
 # The first pattern that matches a whole name gives the most that the setting may be.
 CEILINGS = {
@@ -43,7 +44,7 @@ CEILINGS = {
     r"\w*state_size|mamba_d_state|\w*_(low)?rank|hidden_size_per_layer_input": 16,
     # Images.
     r"patch_size": PATCH,
-    r"image_size": IMAGE,
+    r"(max_)?(image|img)_size": IMAGE,
     r"num_position_embeddings|num_patches|position_embedding_size": 64,
     r"pos_emb_(height|width)|posemb_grid_size|num_query_tokens|\w*_(n|num)_latents": 4,
     r"mm_tokens_per_image": 4,
@@ -54,7 +55,7 @@ CEILINGS = {
     r"feed_forward_size|prompt_mid_dim": 96,
     r"\w*hidden_(size|dim)(_global)?|d_model|n_embd|\w*(emb|embed|embedding)_(dim|size)": WIDTH,
     r"\w*(proj|projection|input|output|in|out|codebook)_dim|lru_width|dim_model_base": WIDTH,
-    r"\w*_channels?|num_filters|(input|codebook)_size|num_embeddings": WIDTH,
+    r"\w*_channels?|num_filters|\w*(input|codebook)_size|num_embeddings": WIDTH,
     r"(num_)?(en|de)coder(_num)?_layers|\w+_num_hidden_layers|num_global_layers|layers": 2,
     r"resampler_depth|hc_sinkhorn_iters|n_layers_per_attn_res_block|\w*_pattern": 2,
     r"(attn|expert)_layer_period|\w+_every_n_layers|no_rope_layer_interval": 2,
@@ -89,6 +90,8 @@ def _shrunk(config: transformers.PreTrainedConfig, tokens: dict[int, int]) -> Se
             layer: {key: _smaller(key, value, tokens) for key, value in own.items()}
             for layer, own in settings["per_layer_config"].items()
         }
+    if "image_grid_pinpoints" in settings:
+        settings["image_grid_pinpoints"] = [[IMAGE, 2 * IMAGE], [IMAGE, IMAGE], [2 * IMAGE, IMAGE]]
     if "is_decoder" in settings:
         settings["is_decoder"] = True
     settings = _merged(settings, SETTINGS.get(config.model_type, {}))
@@ -124,6 +127,8 @@ def _heads(default: Settings, settings: Settings) -> Settings:
     for key in PAIRED_HEADS:
         if heads and default.get(key) and 1 < default[key] < heads:
             changes[key] = 2
+    if default.get("head_dim", 0) is None:
+        changes["head_dim"] = HEAD
     if default.get("head_dim") and default["head_dim"] == default.get("qk_rope_head_dim"):
         changes["head_dim"] = settings["qk_rope_head_dim"]
     return changes
@@ -141,21 +146,23 @@ def _fit_rotary(settings: Settings, rope: Settings, has_axes: bool) -> None:
     if "original_max_position_embeddings" in rope:
         rope["original_max_position_embeddings"] = 8
     if has_axes and rope["rope_type"] != "axial":
-        pairs = int(HEAD * rope.get("partial_rotary_factor", 1)) // 2
-        rope["mrope_section"] = settings.pop("mrope_section", None) or (
-            [3, 3, 2] if pairs == 8 else [2, 1, 1]
-        )
+        rotated = settings.get("qk_rope_head_dim") or HEAD * rope.get("partial_rotary_factor", 1)
+        rope["mrope_section"] = [3, 3, 2] if rotated == HEAD else [2, 1, 1]
 
 
 def _has_rotary_axes(config_class: type) -> bool:
     """Whether positions have several axes. Their default sizes are in the model, not the config."""
-    name = config_class.__module__.replace(".configuration_", ".modeling_")
-    return "mrope_section" in inspect.getsource(importlib.import_module(name))
+    folder = Path(inspect.getfile(config_class)).parent
+    return any(b"mrope_section" in path.read_bytes() for path in folder.glob("modeling_*.py"))
 
 
 def _merged(settings: Settings, changes: Settings) -> Settings:
     merged = dict(settings)
-    for key, value in changes.items():
+    for key, value in copy.deepcopy(changes).items():
         both = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = _merged(merged[key], value) if both and value else value
+        merged[key] = (
+            _merged(merged[key], value)
+            if both and key.endswith("_config") and key != "per_layer_config"
+            else value
+        )
     return merged
