@@ -1,3 +1,7 @@
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -136,6 +140,7 @@ def ranks_of_drawn(model, drawn):
     return above.sum(2)[drawn.completion_mask[:, 1:]]
 
 
+@pytest.mark.filterwarnings("ignore:rollout inherits")
 def test_truncation_applies_only_when_asked_for_and_never_to_logprobs():
     model = pinned()
     assert ranks_of_drawn(model, sample(model, temperature=3.0)).max() >= 50
@@ -193,6 +198,77 @@ def test_it_samples_in_evaluation_mode_and_restores_the_mode():
     assert not model.transformer.h[0].training
 
 
+def test_overlapping_rollouts_all_sample_in_evaluation_mode():
+    model = with_lora(pinned(attention_dropout=0.5))
+    expected = completions(sample(model))
+    model.train()
+    first_began, second_began = threading.Event(), threading.Event()
+
+    def first_waits(_, scores):
+        first_began.set()
+        assert second_began.wait(60)
+        return scores
+
+    def second_waits(_, scores):
+        second_began.set()
+        first.result()
+        return scores
+
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(sample, model, logits_processor=[first_waits])
+        assert first_began.wait(60)
+        second = sample(model.get_base_model(), logits_processor=[second_waits])
+    assert completions(first.result()) == completions(second) == expected
+    assert all(module.training for module in model.modules())
+
+
+def test_a_seed_keeps_its_tokens_from_release_to_release(model):
+    assert completions(sample(model, temperature=0.8, top_k=40)) == [
+        [86, 78, 70, 27, 77, 40, 11],
+        [61, 49, 45, 56, 41, 94, 68],
+        [61, 23, 20, 5, 20, 26, 5],
+    ]
+
+
+@pytest.mark.parametrize("setting", [{"top_k": 1}, {"min_p": 0.5}, {"repetition_penalty": 1.1}])
+def test_a_setting_inherited_from_the_checkpoint_is_named(setting):
+    model = pinned()
+    model.generation_config.update(do_sample=True, top_p=1.0, **setting)
+    ((name, value),) = setting.items()
+    with pytest.warns(UserWarning, match=f"inherits {name}={value} from"):
+        sample(model, max_new_tokens=1)
+    with warnings.catch_warnings(action="error"):
+        sample(model, max_new_tokens=1, **setting)
+
+
+def test_outputs_that_the_config_asks_for_are_not_in_the_way():
+    model = pinned("qwen3_moe", output_router_logits=True, output_hidden_states=True)
+    assert matches_score(model, sample(model))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gpt2", {}),
+        ("opt", {"ffn_dim": 40, "word_embed_proj_dim": 72}),
+        ("gptj", {"rotary_dim": 4}),
+    ],
+)
+def test_a_table_of_positions_is_a_limit(family, changes):
+    model = tiny(family, max_position_embeddings=12, **changes)
+    drawn = sample(model, max_new_tokens=3)
+    attnpin.score(model, drawn.input_ids, drawn.attention_mask)
+    with pytest.raises(ValueError, match=r"9 tokens, and max_new_tokens is 4.*only 12 positions"):
+        sample(model, max_new_tokens=4)
+    with pytest.raises(ValueError, match=r"13 tokens.*only 12 positions"):
+        attnpin.score(model, sequences(13)[0][None])
+
+
+def test_rotary_positions_are_not():
+    model = pinned(max_position_embeddings=10)
+    assert matches_score(model, sample(model))
+
+
 @pytest.mark.parametrize(
     ("keywords", "error", "words"),
     [
@@ -202,6 +278,10 @@ def test_it_samples_in_evaluation_mode_and_restores_the_mode():
         ({"temperature": 0}, ValueError, "temperature is 0"),
         ({"max_new_tokens": 0}, ValueError, "max_new_tokens is 0"),
         ({"max_new_tokens": 2.0}, TypeError, "max_new_tokens is 2.0"),
+        ({"max_new_tokens": 10**9}, ValueError, "at most 16777216"),
+        ({"num_return_sequences": 10**9}, ValueError, "at most 21845"),
+        ({"seeds": range(10**12)}, ValueError, "1000000000000 entries"),
+        ({"output_router_logits": True}, ValueError, "output_router_logits"),
         ({"num_beams": 2}, ValueError, "num_beams is 2"),
         ({"prompt_lookup_num_tokens": 2}, ValueError, "prompt_lookup_num_tokens"),
         ({"output_scores": True}, ValueError, "output_scores"),

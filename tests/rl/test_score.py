@@ -205,3 +205,27 @@ def test_bad_inputs(arguments, error, words):
 def test_a_model_without_a_head():
     with pytest.raises(TypeError, match=r"BertModel.*AutoModelForCausalLM"):
         attnpin.score(attnpin.pin(tiny("bert"), INVARIANT), **BATCH)
+
+
+def test_a_completion_mask_and_a_temperature_for_each_row():
+    model, wanted = pinned(), torch.arange(13).expand(3, -1) % 3 > 0
+    found = attnpin.score(model, **BATCH, completion_mask=wanted, temperature=[0.5, 1.0, 2.0])
+    for row, temperature in enumerate((0.5, 1.0, 2.0)):
+        assert torch.equal(found[row], (from_whole_logits(model, temperature) * wanted)[row])
+
+
+def test_token_types_follow_the_prompts():
+    model, types = pinned("gpt2"), BATCH["input_ids"] % 3
+    drawn = attnpin.rollout(
+        model, **BATCH, token_type_ids=types, max_new_tokens=3, num_return_sequences=2
+    )
+    for given, same in ((types, True), (None, False)):
+        wanted = drawn.completion_mask
+        scored = attnpin.score(model, *drawn[:2], completion_mask=wanted, token_type_ids=given)
+        assert torch.equal(scored, drawn.logprobs) == same
+
+
+@pytest.mark.parametrize("name", ["temprature", "pixel_values", "labels", "position_ids"])
+def test_a_keyword_that_would_be_dropped_is_refused(name):
+    with pytest.raises(TypeError, match=f"takes (no )?{name}"):
+        attnpin.score(tiny(), **BATCH, **{name: BATCH["input_ids"]})

@@ -1,8 +1,9 @@
 """Reach a model's parts without going round what DDP, FSDP2 and accelerate do in its forward."""
 
-from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +12,11 @@ from torch import nn
 _GENERATE = "_attnpin_generate"
 # The attributes in which torch.compile, FSDP1 and activation checkpointing keep what they wrap.
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+# For each module and change to it that `shared` has open: how many use it, and what undoes it.
+_users: Counter[Any] = Counter()
+_undo: dict[Any, ExitStack] = {}
+_lock = threading.RLock()
 
 
 def unwrap(model: nn.Module) -> Any:
@@ -69,7 +75,41 @@ def as_prepared(model: nn.Module) -> AbstractContextManager[Any]:
 
 
 @contextmanager
+def shared(
+    module: nn.Module, change: Callable[[nn.Module], AbstractContextManager[None]]
+) -> Iterator[None]:
+    """Enter `change(module)` for the first of any overlapping users, and leave it with the last."""
+    key = id(module), change
+    with _lock:
+        if key not in _undo:
+            undo = ExitStack()
+            undo.enter_context(change(module))
+            _undo[key] = undo
+        _users[key] += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users[key] -= 1
+            if _users[key] == 0:
+                del _users[key]
+                _undo.pop(key).close()
+
+
+@contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
+    """Shared by the model inside, since threads may reach it through different wrappers."""
+    root = unwrap(model)
+    inside = set(root.modules())
+    with shared(root, _evaluating), ExitStack() as wrappers:
+        for module in model.modules():
+            if module not in inside:
+                wrappers.enter_context(shared(module, _not_training))
+        yield
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
     flags = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
@@ -77,6 +117,15 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in flags:
             module.training = training
+
+
+@contextmanager
+def _not_training(module: nn.Module) -> Iterator[None]:
+    training, module.training = module.training, False
+    try:
+        yield
+    finally:
+        module.training = training
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """Token logprobs that don't depend on how many rows are scored together."""
 
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,8 +10,12 @@ from torch import Tensor
 
 from attnpin.kernels.operator import operator
 from attnpin.ops import devices
+from attnpin.records.tracing import is_traced
+
+Temperature = float | Sequence[float] | Tensor
 
 _FLOAT32 = torch.finfo(torch.float32)
+_GREEDY = "For greedy decoding, score at temperature 1."
 
 
 def _allocate(logits_RV: Tensor, *_: Any) -> tuple[Tensor, ...]:
@@ -17,64 +23,171 @@ def _allocate(logits_RV: Tensor, *_: Any) -> tuple[Tensor, ...]:
     return out, out.new_empty(logits_RV.shape[0], 2)
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, Tensor, float], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Tensor, Tensor, Any], output: tuple[Tensor, Tensor]) -> None:
     logits, tokens, ctx.temperature = inputs
     ctx.save_for_backward(logits, tokens, output[1])
     ctx.mark_non_differentiable(output[1])
 
 
-def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(gradient: Any, ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     logits, tokens, statistics = ctx.saved_tensors
-    return _gradient(logits, tokens, ctx.temperature, statistics, grad), None, None
+    return gradient(logits, tokens, ctx.temperature, statistics, grad), None, None
 
 
-_logprobs = operator(
-    "logprobs(Tensor logits, Tensor tokens, float temperature) -> (Tensor, Tensor)",
-    lambda logits, *rest: devices.primitives(logits).logprobs(logits, *rest),
-    _allocate,
-    _save,
-    _backward,
-)
-_gradient = operator(
-    "logprobs_gradient(Tensor logits, Tensor tokens, float temperature, Tensor statistics, "
-    "Tensor grad) -> Tensor",
-    lambda logits, *rest: devices.primitives(logits).logprobs_gradient(logits, *rest),
-    lambda logits, *rest: logits.new_empty(logits.shape),
-)
+def _kernel(logits_RV: Tensor, tokens_R: Tensor, temperature: Any) -> tuple[Tensor, Tensor]:
+    if logits_RV.is_cpu and isinstance(temperature, Tensor):
+        # The CPU's kernels begin with this very division.
+        logits_RV, temperature = logits_RV / temperature[:, None], 1.0
+    return devices.primitives(logits_RV).logprobs(logits_RV, tokens_R, temperature)
 
 
-def check_temperature(temperature: float) -> None:
+def _gradient_kernel(
+    logits_RV: Tensor, tokens_R: Tensor, temperature: Any, statistics: Tensor, grad_R: Tensor
+) -> Tensor:
+    dtype, kernels = logits_RV.dtype, devices.primitives(logits_RV)
+    if logits_RV.is_cpu and isinstance(temperature, Tensor):
+        logits_RV, grad_R, temperature = logits_RV / temperature[:, None], grad_R / temperature, 1.0
+    return kernels.logprobs_gradient(logits_RV, tokens_R, temperature, statistics, grad_R).to(dtype)
+
+
+def _define(name: str, temperature_type: str) -> Callable[..., Any]:
+    arguments = f"Tensor logits, Tensor tokens, {temperature_type} temperature"
+    gradient = operator(
+        f"{name}_gradient({arguments}, Tensor statistics, Tensor grad) -> Tensor",
+        _gradient_kernel,
+        lambda logits, *rest: logits.new_empty(logits.shape),
+    )
+    schema = f"{name}({arguments}) -> (Tensor, Tensor)"
+    return operator(schema, _kernel, _allocate, _save, partial(_backward, gradient))
+
+
+_logprobs = _define("logprobs", "float")
+_logprobs_by_row = _define("logprobs_by_row", "Tensor")
+
+
+def logprobs(
+    logits: Tensor,
+    tokens: Tensor,
+    *,
+    temperature: Temperature = 1.0,
+    sampling_mask: Tensor | None = None,
+) -> Tensor:
+    """The float32 logprob of each of `tokens` `[...]` under `logits / temperature` `[..., V]`.
+
+    Nothing is shifted: `logits[i]` must be the distribution that `tokens[i]` was drawn from.
+
+    Args:
+        temperature: a number, or one for each row: the shape of `tokens`, or its leading
+            dimensions. A row gets the bits that the same number would give it alone.
+        sampling_mask: `[..., K]`, the ids that each token was drawn among, in any order, padded
+            with -1. The logprob is normalised over them, and is -inf for any other token. A row
+            with no id stands for the whole vocabulary.
+    """
+    _check_operands(logits, tokens)
+    rows = math.prod(tokens.shape)
+    logits_RV, tokens_R = logits.reshape(rows, logits.shape[-1]), tokens.reshape(rows).long()
+    if sampling_mask is not None:
+        check_sampling_mask(sampling_mask, tokens)
+        logits_RV = _truncated(logits_RV, sampling_mask.reshape(rows, sampling_mask.shape[-1]))
+    temperature = temperature_for(temperature, tokens)
+    if isinstance(temperature, Tensor):
+        return _logprobs_by_row(logits_RV, tokens_R, temperature.reshape(rows))[0].view_as(tokens)
+    return _logprobs(logits_RV, tokens_R, temperature)[0].view_as(tokens)
+
+
+def _truncated(logits_RV: Tensor, ids_RK: Tensor) -> Tensor:
+    """Summing over the whole vocabulary is what keeps the ids' order and padding from mattering."""
+    size = logits_RV.shape[1]
+    _require(
+        (ids_RK >= -1) & (ids_RK < size),
+        ids_RK,
+        "sampling_mask holds {}, but takes ids of the logits' vocabulary, and -1 for padding.",
+    )
+    # Padding lands in an extra first column.
+    hidden_RV = (ids_RK >= 0).any(1, keepdim=True).repeat(1, size + 1)
+    hidden_RV = hidden_RV.scatter_(1, ids_RK.long() + 1, False)[:, 1:]
+    return logits_RV.masked_fill(hidden_RV, -math.inf)
+
+
+def _require(valid: Tensor, values: Tensor, message: str) -> None:
+    """On a GPU or in a graph this is an assertion there, so that the host doesn't wait."""
+    if not valid.is_cpu or is_traced(valid):
+        torch._assert_async(valid.all(), message.format("a bad value"))
+    elif not valid.all():
+        raise ValueError(message.format(values[~valid][0].item()))
+
+
+def check_temperature(temperature: Any) -> None:
     if isinstance(temperature, bool) or not isinstance(temperature, (int, float)):
         raise TypeError(f"temperature is {temperature!r}. Pass a Python number.")
     if not _FLOAT32.tiny <= temperature <= _FLOAT32.max:
         raise ValueError(
-            f"temperature is {temperature}, but must be positive and finite. "
-            "For greedy decoding, score at temperature 1."
+            f"temperature is {temperature}, but must be positive and finite. {_GREEDY}"
         )
 
 
-def logprobs(logits: Tensor, tokens: Tensor, *, temperature: float = 1.0) -> Tensor:
-    """The float32 logprob of each of `tokens` `[...]` under `logits / temperature` `[..., V]`.
+def temperature_for(temperature: Temperature, tokens: Tensor) -> float | Tensor:
+    """Checked: a float, or a float32 tensor with the shape and device of `tokens`."""
+    if isinstance(temperature, (list, tuple)):
+        for one in temperature:
+            check_temperature(one)
+        temperature = torch.tensor(temperature, dtype=torch.float32, device=tokens.device)
+    if not isinstance(temperature, Tensor):
+        check_temperature(temperature)
+        return float(temperature)  # type: ignore[arg-type]
+    if temperature.dtype == torch.bool or temperature.is_complex() or temperature.requires_grad:
+        raise TypeError(
+            f"temperature is {temperature.dtype}, with requires_grad={temperature.requires_grad}. "
+            "Pass real numbers, detached: it gets no gradient."
+        )
+    sizes = zip(temperature.shape, tokens.shape, strict=False)
+    if temperature.ndim > tokens.ndim or any(given not in (1, full) for given, full in sizes):
+        raise ValueError(
+            f"temperature is {tuple(temperature.shape)} and the tokens {tuple(tokens.shape)}. "
+            "Give one for each row, or for each token."
+        )
+    _check_device("temperature", temperature, tokens)
+    temperature = temperature.float()
+    _require(
+        (temperature >= _FLOAT32.tiny) & (temperature <= _FLOAT32.max),
+        temperature,
+        "temperature holds {}, but must be positive and finite. " + _GREEDY,
+    )
+    return temperature[(..., *[None] * (tokens.ndim - temperature.ndim))].expand_as(tokens)
 
-    Nothing is shifted: `logits[i]` must be the distribution that `tokens[i]` was drawn from.
-    """
-    for name, value in (("logits", logits), ("tokens", tokens)):
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} is a {type(value).__name__}. Pass a tensor.")
+
+def check_sampling_mask(sampling_mask: Tensor, tokens: Tensor) -> None:
+    _check_ids("sampling_mask", sampling_mask)
+    if sampling_mask.ndim == 0 or sampling_mask.shape[:-1] != tokens.shape:
+        raise ValueError(
+            f"sampling_mask is {tuple(sampling_mask.shape)} and the tokens {tuple(tokens.shape)}, "
+            "but it needs the tokens' shape and then a dimension of ids. Where a token has none, "
+            "as in a prompt, fill it with -1."
+        )
+    _check_device("sampling_mask", sampling_mask, tokens)
+
+
+def _check_operands(logits: Tensor, tokens: Tensor) -> None:
+    if not isinstance(logits, Tensor):
+        raise TypeError(f"logits is a {type(logits).__name__}. Pass a tensor.")
     devices.check_float("logits", logits)
-    if tokens.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"tokens is {tokens.dtype}. Pass int32 or int64 token ids.")
+    _check_ids("tokens", tokens)
     if logits.ndim == 0 or tokens.shape != logits.shape[:-1]:
         raise ValueError(
             f"tokens is {tuple(tokens.shape)} and logits {tuple(logits.shape)}, but logits needs "
             "tokens' shape and then the vocabulary. For next tokens, pass logits[:, :-1] and "
             "tokens[:, 1:]."
         )
-    if tokens.device != logits.device:
-        raise ValueError(
-            f"tokens is on {tokens.device} and logits on {logits.device}. Move tokens."
-        )
-    check_temperature(temperature)
-    rows = math.prod(tokens.shape)
-    logits_RV, tokens_R = logits.reshape(rows, logits.shape[-1]), tokens.reshape(rows).long()
-    return _logprobs(logits_RV, tokens_R, float(temperature))[0].view(tokens.shape)
+    _check_device("tokens", tokens, logits)
+
+
+def _check_ids(name: str, ids: Tensor) -> None:
+    if not isinstance(ids, Tensor):
+        raise TypeError(f"{name} is a {type(ids).__name__}. Pass a tensor.")
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} is {ids.dtype}. Pass int32 or int64 token ids.")
+
+
+def _check_device(name: str, x: Tensor, other: Tensor) -> None:
+    if x.device != other.device:
+        raise ValueError(f"{name} is on {x.device} and the rest on {other.device}. Move {name}.")

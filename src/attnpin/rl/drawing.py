@@ -19,7 +19,8 @@ def streams(seeds: Seeds, prompts: int, samples: int) -> list[np.random.Generato
     """One for each sample of each prompt. Without seeds, torch's own generator supplies them."""
     if seeds is None:
         seeds = torch.randint(2**63 - 1, (prompts,), device="cpu")
-    numbers = _integers(seeds)
+    # A huge range is refused by its length, without being read.
+    numbers = seeds if isinstance(seeds, range) else _integers(seeds)
     if len(numbers) != prompts:
         raise ValueError(
             f"seeds has {len(numbers)} entries and input_ids {prompts} prompts. Give each a seed."

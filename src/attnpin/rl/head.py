@@ -18,7 +18,8 @@ from attnpin.distributed.wrappers import (
     without_fsdp_hooks,
 )
 from attnpin.invariance.forwards import forward_of
-from attnpin.rl.inputs import is_invariant, takes
+from attnpin.rl.inputs import is_invariant, without_router_loss
+from attnpin.rl.precision import float32_head, has_float32_head
 
 
 class Head:
@@ -27,9 +28,8 @@ class Head:
         self.layer = root.get_output_embeddings()
         # The FSDP2 units whose weights a call may read.
         self.units: list[Any] = [m for m in path_to(model, self.layer) if is_unit(m)]
-        self.keywords = {"return_dict": True}
-        if takes(root, "output_router_logits"):
-            self.keywords["output_router_logits"] = False
+        self.keywords = {"return_dict": True, **without_router_loss(root)}
+        self.is_wider = has_float32_head(root)
 
     def talks_to_other_ranks(self) -> bool:
         """If so it must run once a pass, since ranks have different numbers of chunks."""
@@ -40,6 +40,10 @@ class Head:
 
     def __call__(self, hidden_RH: Tensor) -> Tensor:
         """`[R, V]`. Any FSDP2 units must have been gathered."""
+        with float32_head(self.root, self.is_wider):
+            return self._logits(hidden_RH)
+
+    def _logits(self, hidden_RH: Tensor) -> Tensor:
         # Wrappers widen a model's outputs to float32, which this undoes exactly.
         weight = next((p for p in self.layer.parameters() if p.is_floating_point()), hidden_RH)
         if weight.element_size() < hidden_RH.element_size():

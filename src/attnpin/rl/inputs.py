@@ -1,6 +1,8 @@
 """The arguments that sampling and scoring share."""
 
 import inspect
+import re
+from itertools import chain
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from transformers import PreTrainedModel
 
 from attnpin.distributed.wrappers import unwrap
 from attnpin.hf.state import policy_of
+from attnpin.rl.media import is_placeholder
 
 
 def language_model(model: nn.Module) -> Any:
@@ -31,6 +34,13 @@ def takes(root: nn.Module, keyword: str) -> bool:
     return keyword in inspect.signature(type(root).forward).parameters
 
 
+def without_router_loss(root: Any) -> dict[str, bool]:
+    """A config may ask for it, but it sums over the batch, and fails on a decoding step."""
+    configs = (root.config, root.config.get_text_config())
+    asked = any(getattr(config, "output_router_logits", False) for config in configs)
+    return {"output_router_logits": False} if asked else {}
+
+
 def is_invariant(root: nn.Module) -> bool:
     policy = policy_of(root)
     return policy is not None and policy.invariant
@@ -50,10 +60,11 @@ def real_tokens(root: Any, input_ids: Tensor, attention_mask: Tensor | None) -> 
             f"input_ids is {tuple(input_ids.shape)}; it must be [batch, tokens]. "
             "For one sequence, pass input_ids[None]."
         )
-    real_BS = _as_boolean(attention_mask, input_ids)
+    real_BS = as_boolean("attention_mask", attention_mask, input_ids)
     size = root.config.get_text_config().vocab_size
     size = getattr(root.get_input_embeddings(), "num_embeddings", size)
     unknown = input_ids[real_BS & ((input_ids < 0) | (input_ids >= size))]
+    unknown = unknown[~is_placeholder(root, unknown)]  # Gemma 3's lies past its table
     if len(unknown):
         raise ValueError(
             f"input_ids holds {int(unknown[0])}, but the model's tokens are 0 to {size - 1}. "
@@ -62,19 +73,44 @@ def real_tokens(root: Any, input_ids: Tensor, attention_mask: Tensor | None) -> 
     return real_BS
 
 
-def _as_boolean(mask: Tensor | None, input_ids: Tensor) -> Tensor:
+def check_positions(root: Any, real_BS: Tensor, new_tokens: int = 0) -> None:
+    longest, config = int(real_BS.sum(1).max()), root.config.get_text_config()
+    limit = _rows_of_position_table(root, config)
+    if limit is not None and longest + new_tokens > limit:
+        more = f", and max_new_tokens is {new_tokens}" if new_tokens else ""
+        raise ValueError(
+            f"A row of input_ids has {longest} tokens{more}, but this model has embeddings for "
+            f"only {limit} positions. Use shorter sequences."
+        )
+
+
+def _rows_of_position_table(root: Any, config: Any) -> int | None:
+    """None if positions are computed, and so can run past `max_position_embeddings`."""
+    limit = getattr(config, "max_position_embeddings", None)
+    if not isinstance(limit, int) or getattr(config, "rope_parameters", None):
+        return None
+    for name, table in chain(root.named_parameters(), root.named_buffers()):
+        # Some tables have two spare rows in front, and RoBERTa counts on from its padding.
+        if re.search("pos|wpe", name) and table.ndim == 2 and 0 <= len(table) - limit <= 2:
+            owner = root.get_submodule(name.rpartition(".")[0])
+            if hasattr(owner, "make_weights"):  # sinusoids that are extended on demand
+                return None
+            skipped = getattr(owner, "padding_idx", None)
+            return limit if skipped is None else min(limit, len(table) - skipped - 1)
+    return None
+
+
+def as_boolean(name: str, mask: Tensor | None, input_ids: Tensor) -> Tensor:
     if mask is None:
         return torch.ones_like(input_ids, dtype=torch.bool)
     if not isinstance(mask, Tensor):
-        raise TypeError(f"attention_mask is a {type(mask).__name__}. Pass a tensor, or None.")
+        raise TypeError(f"{name} is a {type(mask).__name__}. Pass a tensor, or None.")
     if mask.shape != input_ids.shape:
         raise ValueError(
-            f"attention_mask is {tuple(mask.shape)} and input_ids {tuple(input_ids.shape)}. "
+            f"{name} is {tuple(mask.shape)} and input_ids {tuple(input_ids.shape)}. "
             "Give the mask one entry for each token."
         )
     odd = mask[(mask != 0) & (mask != 1)]
     if len(odd):
-        raise ValueError(
-            f"attention_mask holds {odd[0].item()}; it must be 1 for a token and 0 for padding."
-        )
+        raise ValueError(f"{name} holds {odd[0].item()}; it must be 1 for a token and 0 elsewhere.")
     return mask.to(input_ids.device, torch.bool)

@@ -1,20 +1,22 @@
-"""Sample with `generate`, keeping each token's logprob. P counts prompt slots and N new ones."""
+"""Sample with `generate`, keeping each token's logprob.
 
+P counts the prompts' slots as given, W their slots as `generate` sees them, and N new ones.
+"""
+
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import (
-    LogitsProcessorList,
-    RepetitionPenaltyLogitsProcessor,
-    StoppingCriteriaList,
-    StopStringCriteria,
-)
+from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
 
 from attnpin.distributed import wrappers
-from attnpin.ops.logprobs import check_temperature, logprobs
-from attnpin.rl import drawing, settings
-from attnpin.rl.inputs import language_model, real_tokens
+from attnpin.hf.inputs import cache_in
+from attnpin.ops.logprobs import check_temperature
+from attnpin.rl import caches, drawing, internals, media, settings
+from attnpin.rl.inputs import check_positions, language_model, real_tokens, without_router_loss
+from attnpin.rl.picking import Picker
+from attnpin.rl.precision import float32_head
 
 
 class Rollout(NamedTuple):
@@ -25,6 +27,26 @@ class Rollout(NamedTuple):
     completion_mask: Tensor  # boolean; true for sampled tokens, a closing one included
     logprobs: Tensor  # float32; 0 where `completion_mask` is false
 
+    @property
+    def sampling_mask(self) -> Tensor | None:
+        """`[B, prompt + completion, K]` if asked for: the ids that a token was drawn among."""
+        return None
+
+
+class TruncatedRollout(Rollout):
+    """Unpacks into the same four fields."""
+
+    candidates: Tensor
+
+    @property
+    def sampling_mask(self) -> Tensor:
+        return self.candidates
+
+    def _replace(self, **fields: Any) -> "TruncatedRollout":
+        changed = super()._replace(**fields)
+        changed.candidates = self.candidates
+        return changed
+
 
 def rollout(
     model: nn.Module,
@@ -34,6 +56,7 @@ def rollout(
     max_new_tokens: int,
     temperature: float = 1.0,
     seeds: drawing.Seeds = None,
+    return_sampling_mask: bool = False,
     **generate_keywords: Any,
 ) -> Rollout:
     """Sample a completion for each prompt, and keep the logprob of every token drawn.
@@ -50,27 +73,48 @@ def rollout(
         temperature: divides the logits. It replaces that of the model's `generation_config`.
         seeds: an integer for each prompt, which makes its sample independent of the batch.
             By default they are drawn from torch's generator.
-        generate_keywords: as for `generate`; they override the model's `generation_config`.
+        return_sampling_mask: keep the ids that each token was drawn among as `sampling_mask`, and
+            normalise its logprob over them.
+        generate_keywords: as for `generate`: settings, which override the model's
+            `generation_config`, and inputs such as `pixel_values`.
     """
     check_temperature(temperature)
-    root = language_model(model)
+    root, home, keywords = language_model(model), input_ids, generate_keywords
     real_BP = real_tokens(root, input_ids, attention_mask)
     _check_prompts(real_BP)
-    config = settings.generation_config(root, max_new_tokens, float(temperature), generate_keywords)
-    streams = drawing.streams(seeds, len(input_ids), config.num_return_sequences)
-    sampler = _Sampler(config, temperature, streams, generate_keywords.pop("streamer", None))
-    new_BN = _generate(model, root, input_ids, real_BP, config, sampler, generate_keywords)
-    new_BN, live_BN, logprobs_BN = (x.to(input_ids.device) for x in sampler.results(new_BN))
-    ids_BP, real_BP = (
-        x.repeat_interleave(config.num_return_sequences, 0) for x in (input_ids, real_BP)
+    config = settings.generation_config(
+        root, len(input_ids), max_new_tokens, float(temperature), keywords
     )
+    check_positions(root, real_BP, max_new_tokens)
+    samples, cache = config.num_return_sequences, cache_in(keywords)
+    streams = drawing.streams(seeds, len(input_ids), samples)
+    if not caches.cached(cache):
+        media.warn_if_missing(root, input_ids[real_BP], keywords)
+    inputs = _arranged(root, input_ids.to(root.device), real_BP.to(root.device), keywords)
+    real_BW = inputs["attention_mask"].bool().repeat_interleave(samples, 0)
+    picker = Picker(
+        config, temperature, streams, real_BW, media.placeholders(root), return_sampling_mask
+    )
+    sequences, padding = _generate(model, root, config, picker, inputs)
+    new_BN = sequences[:, real_BW.shape[1] :]
+    live_BN, logprobs_BN = picker.results(new_BN.shape[1])
+    ids_BP, real_BP = (x.repeat_interleave(samples, 0) for x in (input_ids, real_BP))
+    if cache is not None:
+        as_returned = torch.equal(real_BW.to(home.device), real_BP)
+        real = torch.cat([real_BW, live_BN], 1)
+        caches.remember(root, cache, sequences, real, real_BW.shape[1], as_returned)
+    new_BN, live_BN = new_BN.where(live_BN, padding).to(home), live_BN.to(home.device)
     mask_dtype = torch.long if attention_mask is None else attention_mask.dtype
-    return Rollout(
-        input_ids=torch.cat([ids_BP, new_BN.to(ids_BP.dtype)], 1),
+    drawn = Rollout(
+        input_ids=torch.cat([ids_BP, new_BN], 1),
         attention_mask=torch.cat([real_BP, live_BN], 1).to(mask_dtype),
         completion_mask=nn.functional.pad(live_BN, (ids_BP.shape[1], 0)),
-        logprobs=nn.functional.pad(logprobs_BN, (ids_BP.shape[1], 0)),
+        logprobs=nn.functional.pad(logprobs_BN.to(home.device), (ids_BP.shape[1], 0)),
     )
+    if return_sampling_mask:
+        drawn = TruncatedRollout(*drawn)
+        drawn.candidates = picker.sampling_mask(ids_BP.shape[1], new_BN.shape[1]).to(home.device)
+    return drawn
 
 
 def _check_prompts(real_BP: Tensor) -> None:
@@ -84,33 +128,47 @@ def _check_prompts(real_BP: Tensor) -> None:
         )
 
 
+def _arranged(
+    root: Any, ids_BP: Tensor, real_BP: Tensor, keywords: dict[str, Any]
+) -> dict[str, Any]:
+    """`generate`'s arguments, with each input that has an entry for every token moved alike."""
+    inputs = {**media.on_device(keywords, root.device), "input_ids": ids_BP.long()}
+    columns_BW, real_BW = caches.arrange(root, cache_in(keywords), ids_BP, real_BP)
+    rows_B1 = torch.arange(len(ids_BP), device=ids_BP.device)[:, None]
+    for name in ("input_ids", *media.per_token(inputs)):
+        value = inputs[name]
+        fits = value.shape[:2] == ids_BP.shape
+        media.check_per_token(name, value, fits, f"input_ids' shape, {tuple(ids_BP.shape)}")
+        inputs[name] = value[rows_B1, columns_BW]
+        inputs[name][~real_BW] = 0
+    if (positions := inputs.get("position_ids")) is not None:
+        positions = positions.expand(*positions.shape[:-2], *ids_BP.shape)
+        inputs["position_ids"] = positions[..., rows_B1, columns_BW] * real_BW
+    return {**without_router_loss(root), **inputs, "attention_mask": real_BW.long()}
+
+
 def _generate(
-    model: nn.Module,
-    root: Any,
-    ids_BP: Tensor,
-    real_BP: Tensor,
-    config: Any,
-    sampler: "_Sampler",
-    keywords: dict[str, Any],
-) -> Tensor:
-    # `generate` continues from the last column, so all padding goes to the left.
-    order_BP = real_BP.int().argsort(dim=1, stable=True)
-    ids_BP, real_BP = (x.gather(1, order_BP).to(root.device) for x in (ids_BP * real_BP, real_BP))
-    sampler.real_BP = real_BP.repeat_interleave(config.num_return_sequences, 0)
-    synced = keywords.pop("synced_gpus", None)
-    sampler.synced = any(map(wrappers.is_unit, model.modules())) if synced is None else synced
-    _add_stop_strings(config, keywords)
-    with torch.no_grad(), wrappers.evaluating(model), wrappers.as_prepared(model):
+    model: nn.Module, root: Any, config: Any, picker: Picker, inputs: dict[str, Any]
+) -> tuple[Tensor, int]:
+    """The whole sequences, and the token that pads them."""
+    synced = inputs.pop("synced_gpus", None)
+    if synced is None:
+        synced = any(map(wrappers.is_unit, model.modules()))
+    _add_stop_strings(config, inputs)
+    loop = _Loop(picker, synced, inputs.pop("streamer", None))
+    if config.num_return_sequences > 1 and not internals.repeats_inputs_its_own_way(root):
+        loop.unrepeatable = media.not_one_for_each_row(root, inputs)
+    with (
+        torch.no_grad(),
+        wrappers.evaluating(model),
+        wrappers.as_prepared(model),
+        float32_head(root),
+    ):
         sequences = wrappers.generate(
-            model,
-            input_ids=ids_BP.long(),
-            attention_mask=real_BP.long(),
-            generation_config=config,
-            custom_generate=sampler.decode,
-            **keywords,
+            model, generation_config=config, custom_generate=loop.decode, **inputs
         )
     wrappers.reshard(model)
-    return sequences[:, ids_BP.shape[1] :]
+    return sequences, loop.padding
 
 
 def _add_stop_strings(config: Any, keywords: dict[str, Any]) -> None:
@@ -126,29 +184,24 @@ def _add_stop_strings(config: Any, keywords: dict[str, Any]) -> None:
 
 
 class _Stops(StoppingCriteriaList):
-    """Notes which rows end at each step, since padding can't be told from a token by its id."""
-
-    def __init__(self, criteria: Any, ended: list[Tensor]) -> None:
+    def __init__(self, criteria: Any, picker: Picker) -> None:
         super().__init__(criteria)
-        self.ended = ended
+        self.picker = picker
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        self.ended.append(super().__call__(*args, **kwargs))
-        return self.ended[-1]
+        ended_B = super().__call__(*args, **kwargs)
+        self.picker.retire(ended_B)
+        return ended_B
 
 
-class _Sampler:
-    """Runs transformers' own loop, but sees the logits first and picks the tokens itself."""
+class _Loop:
+    """Runs transformers' own loop, but lets the picker see the logits first."""
 
-    real_BP: Tensor
-    synced: bool  # ranks that share weights must all take the same number of steps
-
-    def __init__(self, config: Any, temperature: float, streams: list[Any], streamer: Any) -> None:
-        self.samples, self.temperature = config.do_sample, temperature
-        self.streams, self.streamer = streams, streamer
-        self.logprobs: list[Tensor] = []
-        self.possible: list[Tensor] = []
-        self.ended: list[Tensor] = []
+    def __init__(self, picker: Picker, synced: bool, streamer: Any) -> None:
+        self.picker, self.streamer = picker, streamer
+        self.synced = synced  # ranks that share weights must all take the same number of steps
+        self.unrepeatable: list[str] = []
+        self.padding = 0
 
     def decode(
         self,
@@ -159,51 +212,23 @@ class _Sampler:
         generation_config: Any,
         **model_kwargs: Any,
     ) -> Tensor:
-        self.processors = logits_processor
-        padding = generation_config._pad_token_tensor
-        self.padding = 0 if padding is None else int(padding)
-        generation_config.do_sample = False  # `_pick` leaves one token to choose from
+        # Images that `generate` encodes beforehand are gone by now, and were repeated rightly.
+        for name in filter(model_kwargs.__contains__, self.unrepeatable):
+            raise ValueError(
+                f"{name} doesn't have one entry for each prompt, so num_return_sequences would "
+                "give rows each other's. Repeat the prompts before you call the processor."
+            )
+        self.padding = internals.padding_token(generation_config)
+        generation_config.do_sample = False  # the picker leaves one token to choose from
         if self.streamer is not None:
             self.streamer.put(input_ids.cpu())
-        return type(model)._sample(
+        return internals.sampling_loop(
             model,
             input_ids,
-            logits_processor=LogitsProcessorList([self._pick]),
-            stopping_criteria=_Stops(stopping_criteria, self.ended),
+            logits_processor=LogitsProcessorList([partial(self.picker.pick, logits_processor)]),
+            stopping_criteria=_Stops(stopping_criteria, self.picker),
             generation_config=generation_config,
             synced_gpus=self.synced,
             streamer=self.streamer,
             **model_kwargs,
         )
-
-    def _pick(self, ids_BS: Tensor, logits_BV: Tensor) -> Tensor:
-        scores_BV = logits_BV.clone()  # a processor may work in place
-        for processor in self.processors:
-            penalises = isinstance(processor, RepetitionPenaltyLogitsProcessor)
-            scores_BV = processor(self._unpadded(ids_BS) if penalises else ids_BS, scores_BV)
-        tokens_B = drawing.draw(scores_BV, self.streams) if self.samples else scores_BV.argmax(-1)
-        self.logprobs.append(logprobs(logits_BV, tokens_B, temperature=self.temperature))
-        self.possible.append(scores_BV.gather(1, tokens_B[:, None])[:, 0].isfinite())
-        # Not the scores with -inf elsewhere, among which a NaN would win.
-        return torch.zeros_like(scores_BV).scatter_(1, tokens_B[:, None], 1.0)
-
-    def _unpadded(self, ids_BS: Tensor) -> Tensor:
-        """Padding is replaced by a token that is penalised anyway, so that it has no effect."""
-        real_BS = nn.functional.pad(
-            self.real_BP, (0, ids_BS.shape[1] - self.real_BP.shape[1]), value=True
-        )
-        return torch.where(real_BS, ids_BS, ids_BS[:, -1:])
-
-    def results(self, new_BN: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The new tokens, which of them were drawn before their row ended, and their logprobs."""
-        ended_BN, possible_BN, logprobs_BN = (
-            torch.stack(steps[: new_BN.shape[1]], 1)
-            for steps in (self.ended, self.possible, self.logprobs)
-        )
-        live_BN = ended_BN.cumsum(1) == ended_BN  # no end comes before this step
-        for row, step in (live_BN & (~possible_BN | logprobs_BN.isnan())).nonzero()[:1].tolist():
-            raise ValueError(
-                f"Row {row} has no token to draw at step {step}: its logits are NaN or infinite, "
-                "or the generation settings rule out every token. Check the weights and settings."
-            )
-        return new_BN.where(live_BN, self.padding), live_BN, logprobs_BN.where(live_BN, 0.0)

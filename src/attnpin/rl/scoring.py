@@ -1,6 +1,6 @@
 """Score tokens a chunk at a time. R counts the tokens that are scored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,15 +13,30 @@ from attnpin.dispatch.environment import warn_once
 from attnpin.distributed.wrappers import as_prepared, gathered
 from attnpin.hf.entries import LAST_HIDDEN
 from attnpin.hf.state import policy_of
-from attnpin.ops.logprobs import check_temperature, logprobs
+from attnpin.ops.logprobs import Temperature, check_sampling_mask, logprobs, temperature_for
+from attnpin.rl import internals, media, settings
 from attnpin.rl.head import Head
-from attnpin.rl.inputs import is_invariant, language_model, real_tokens, takes
+from attnpin.rl.inputs import (
+    as_boolean,
+    check_positions,
+    is_invariant,
+    language_model,
+    real_tokens,
+    takes,
+    without_router_loss,
+)
+from attnpin.rl.precision import float32_head
 
-# From `[R, V]` logits and `[R]` tokens to `[R, M]`: M float32 figures for each token.
-Measure = Callable[[Tensor, Tensor], Tensor]
+# From `[R, V]` logits, `[R]` tokens and any `[R, ...]` extras to M float32 figures a token.
+Measure = Callable[..., Tensor]
 
 # Each chunk reads the head's weight and writes its gradient, so smaller ones would cost time.
 CHUNK_TOKENS = 256
+
+_OWN_ARGUMENTS = (
+    *("inputs_embeds", "position_ids", "labels", "logits_to_keep", "return_dict"),
+    *("use_cache", "cache", "past_key_values"),
+)
 
 
 def score(
@@ -29,7 +44,10 @@ def score(
     input_ids: Tensor,
     attention_mask: Tensor | None = None,
     *,
-    temperature: float = 1.0,
+    temperature: Temperature = 1.0,
+    completion_mask: Tensor | None = None,
+    sampling_mask: Tensor | None = None,
+    **model_inputs: Any,
 ) -> Tensor:
     """Each token's logprob given the real tokens before it: float32, `[B, S]`, differentiable.
 
@@ -40,17 +58,57 @@ def score(
         model: a causal language model, bare or wrapped by PEFT, DDP, FSDP2 or `attnpin.compile`.
         input_ids: `[B, S]`.
         attention_mask: `[B, S]`, 0 for padding, which may lie anywhere.
-        temperature: divides the logits.
+        temperature: divides the logits. A number, or one for each row.
+        completion_mask: `[B, S]`. Only these tokens are scored, and the rest get 0.
+        sampling_mask: `[B, S, K]`, the ids that each token was drawn among, padded with -1. A
+            token with none is scored over the whole vocabulary.
+        model_inputs: `pixel_values` and the like, as they were given to `rollout`, or for every
+            row. Those with an entry for each token may cover the prompts alone.
     """
-    check_temperature(temperature)
-    real_BS = real_tokens(language_model(model), input_ids, attention_mask)
+    root = language_model(model)
+    real_BS = real_tokens(root, input_ids, attention_mask)
+    wanted_BS = real_BS & as_boolean("completion_mask", completion_mask, input_ids)
+    temperature = temperature_for(temperature, input_ids)
+    extras = {"temperature": temperature} if isinstance(temperature, Tensor) else {}
+    if sampling_mask is not None:
+        _check_candidates(sampling_mask, input_ids, wanted_BS)
+        extras["sampling_mask"] = sampling_mask
+    _check_model_inputs(root, model_inputs)
+    sampled_BS = torch.zeros_like(real_BS) if completion_mask is None else wanted_BS
+    media.warn_if_missing(root, input_ids[real_BS & ~sampled_BS], model_inputs)
     if input_ids.numel() == 0:
         return input_ids.new_zeros(input_ids.shape, dtype=torch.float32)
 
-    def measure(logits_RV: Tensor, tokens_R: Tensor) -> Tensor:
-        return logprobs(logits_RV, tokens_R, temperature=temperature)[:, None]
+    def measure(logits_RV: Tensor, tokens_R: Tensor, *rest: Tensor) -> Tensor:
+        keywords: dict[str, Any] = {"temperature": temperature}
+        keywords.update(zip(extras, rest, strict=True))
+        return logprobs(logits_RV, tokens_R, **keywords)[:, None]
 
-    return measure_tokens(model, input_ids, real_BS, real_BS, measure)[0][..., 0]
+    per_token = list(extras.values())
+    found = measure_tokens(model, input_ids, real_BS, wanted_BS, measure, per_token, **model_inputs)
+    return found[0][..., 0]
+
+
+def _check_candidates(sampling_mask: Tensor, ids_BS: Tensor, wanted_BS: Tensor) -> None:
+    check_sampling_mask(sampling_mask, ids_BS)
+    stray_BS = (sampling_mask >= 0).any(2) & (sampling_mask != ids_BS[..., None]).all(2)
+    for row, slot in (stray_BS & wanted_BS).nonzero()[:1].tolist():
+        raise ValueError(
+            f"input_ids[{row}, {slot}] is {int(ids_BS[row, slot])}, which sampling_mask[{row}, "
+            f"{slot}] doesn't list. Line the mask up with input_ids: nothing is shifted."
+        )
+
+
+def _check_model_inputs(root: Any, inputs: dict[str, Any]) -> None:
+    """A model's forward swallows any keyword."""
+    for name in (name for name, value in inputs.items() if value is not None):
+        if name in _OWN_ARGUMENTS or name.startswith("output_"):
+            raise TypeError(
+                f"score takes no {name}: it runs each row whole, and returns only logprobs. "
+                "Leave it out, or call the model and attnpin.logprobs."
+            )
+        if name != "num_return_sequences" and not takes(root, name):
+            raise TypeError(f"Neither score nor {type(root).__name__} takes {name}. Leave it out.")
 
 
 def measure_tokens(
@@ -59,18 +117,27 @@ def measure_tokens(
     real_BS: Tensor,
     wanted_BS: Tensor,
     measure: Measure,
+    per_token: Sequence[Tensor] = (),
     **keywords: Any,
 ) -> tuple[Tensor, Any]:
-    """`[B, S, M]`, with zeros but for wanted tokens that follow another, and the model's output."""
+    """`[B, S, M]`, with zeros but for wanted tokens that follow another, and the model's output.
+
+    `measure` is also given its tokens' entries of each `[B, S, ...]` tensor in `per_token`.
+    """
     root, home = language_model(model), ids_BS.device
+    check_positions(root, real_BS)
     ids_BS, real_BS, wanted_BS = (x.to(root.device) for x in (ids_BS, real_BS, wanted_BS))
-    rows_R, slots_R, before_R = _predicted(real_BS, wanted_BS)
-    tokens_R = ids_BS[rows_R, slots_R]
-    forward = partial(model, **_inputs(root, ids_BS, real_BS), **keywords)
+    size = root.config.get_text_config().vocab_size
+    has_no_logit_BS = media.is_placeholder(root, ids_BS) & (ids_BS >= size)
+    rows_R, slots_R, before_R = _predicted(real_BS, wanted_BS & ~has_no_logit_BS)
+    targets = [x[rows_R.to(x.device), slots_R.to(x.device)] for x in (ids_BS, *per_token)]
+    inputs, order_B = _inputs(root, ids_BS, real_BS, keywords)
+    forward = partial(model, **inputs)
     # Counted from the end, because prompt tuning puts tokens of its own in front.
-    sources = rows_R, before_R - ids_BS.shape[1]
-    found = _in_chunks(model, root, forward, sources, tokens_R, measure)
-    values_RM, output = found or _at_once(root, forward, sources, tokens_R, measure)
+    sources = order_B.argsort()[rows_R], before_R - ids_BS.shape[1]
+    with float32_head(root):
+        found = _in_chunks(model, root, forward, sources, targets, measure)
+        values_RM, output = found or _at_once(root, forward, sources, targets, measure)
     values_BSM = values_RM.new_zeros((*ids_BS.shape, values_RM.shape[1]), device=home)
     return values_BSM.index_put((rows_R.to(home), slots_R.to(home)), values_RM.to(home)), output
 
@@ -84,22 +151,38 @@ def _predicted(real_BS: Tensor, wanted_BS: Tensor) -> tuple[Tensor, Tensor, Tens
     return rows_R, slots_R, before_BS[rows_R, slots_R]
 
 
-def _inputs(root: Any, ids_BS: Tensor, real_BS: Tensor) -> dict[str, Any]:
+def _inputs(
+    root: Any, ids_BS: Tensor, real_BS: Tensor, keywords: dict[str, Any]
+) -> tuple[dict[str, Any], Tensor]:
+    """The model's arguments, and the order in which they hold the rows."""
+    given = media.on_device({k: v for k, v in keywords.items() if v is not None}, root.device)
+    samples = given.pop("num_return_sequences", None)
+    if samples is None:
+        samples = media.samples_per_prompt(root, ids_BS, real_BS, given)
+    settings.check_count("num_return_sequences", samples, len(ids_BS))
+    media.check_samples(root, ids_BS, real_BS, given, samples)
+    order_B = torch.arange(len(ids_BS), device=ids_BS.device).view(-1, samples).T.flatten()
+    ids_BS, real_BS = ids_BS[order_B], real_BS[order_B]
     inputs = {
         "input_ids": ids_BS.long() * real_BS,
         "attention_mask": real_BS.long(),
         "use_cache": False,
         "return_dict": True,
+        **without_router_loss(root),
+        **media.for_whole_rows(root, ids_BS, real_BS, given, samples),
     }
-    # As `generate` does. An invariant model works them out itself.
-    if not is_invariant(root) and takes(root, "position_ids"):
+    media.check_placeholders(root, inputs)
+    # As `generate` does. An invariant model works them out itself, and so does one that gives an
+    # image's tokens positions in two dimensions.
+    places_images = media.given(given) and hasattr(root.base_model, "get_rope_index")
+    if not is_invariant(root) and takes(root, "position_ids") and not places_images:
         inputs["position_ids"] = (real_BS.cumsum(1) - 1) * real_BS
-    return inputs
+    return inputs, order_B
 
 
 def _asking_for_hidden(root: Any) -> dict[str, Any]:
     """transformers' own way leaves hooks on every layer, which don't pickle and break a graph."""
-    if policy_of(root) is not None and root._supports_attention_backend:  # it passes keywords on
+    if policy_of(root) is not None and internals.passes_keywords_on(root):
         return {LAST_HIDDEN: True}
     selects = hasattr(output_capturing, "selected_hidden_states")  # older releases give every layer
     return {"output_hidden_states": [-1] if selects else True}
@@ -110,7 +193,7 @@ def _in_chunks(
     root: Any,
     forward: Callable[..., Any],
     sources: tuple[Tensor, Tensor],
-    tokens_R: Tensor,
+    targets: list[Tensor],
     measure: Measure,
 ) -> tuple[Tensor, Any] | None:
     """None if this model's head can't be run apart from the rest of it."""
@@ -120,9 +203,9 @@ def _in_chunks(
     output = forward(**_asking_for_hidden(root), logits_to_keep=1)
     hidden_BSH = (output.hidden_states or [None])[-1]
 
-    def chunk(hidden_RH: Tensor, tokens_R: Tensor) -> Tensor:
+    def chunk(hidden_RH: Tensor, *targets: Tensor) -> Tensor:
         logits_RV = head(hidden_RH)
-        return measure(logits_RV, tokens_R.to(logits_RV.device))
+        return measure(logits_RV, *(x.to(logits_RV.device) for x in targets))
 
     with gathered(head.units), as_prepared(model):
         if hidden_BSH is None or not head.reproduces(hidden_BSH[:, -1], output.logits[:, -1]):
@@ -131,9 +214,8 @@ def _in_chunks(
         if head.units:
             hidden_RH = _Then.apply(hidden_RH, output.logits)
         run = partial(checkpoint, chunk, use_reentrant=False) if torch.is_grad_enabled() else chunk
-        values_RM = torch.cat(
-            list(map(run, hidden_RH.split(CHUNK_TOKENS), tokens_R.split(CHUNK_TOKENS)))
-        )
+        chunks = (x.split(CHUNK_TOKENS) for x in (hidden_RH, *targets))
+        values_RM = torch.cat(list(map(run, *chunks)))
     if head.units and values_RM.requires_grad:
         values_RM.register_hook(partial(_gather_for_backward, head.units))
     return values_RM, output
@@ -143,7 +225,7 @@ def _at_once(
     root: Any,
     forward: Callable[..., Any],
     sources: tuple[Tensor, Tensor],
-    tokens_R: Tensor,
+    targets: list[Tensor],
     measure: Measure,
 ) -> tuple[Tensor, Any]:
     warn_once(
@@ -153,7 +235,7 @@ def _at_once(
     output = forward()
     device = output.logits.device
     logits_RV = output.logits[tuple(index.to(device) for index in sources)]
-    return measure(logits_RV, tokens_R.to(device)), output
+    return measure(logits_RV, *(x.to(device) for x in targets)), output
 
 
 def _gather_for_backward(units: list[Any], _: Tensor) -> None:

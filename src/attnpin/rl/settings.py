@@ -1,11 +1,15 @@
 """Turn `rollout`'s keywords into `generate`'s."""
 
 import copy
+import warnings
 from typing import Any
 
 from transformers import GenerationConfig
 
 from attnpin.rl.inputs import is_invariant
+
+MOST_NEW_TOKENS = 2**24  # float32 tells no more positions apart
+MOST_SAMPLES = 2**16
 
 _ONE_AT_A_TIME = "rollout draws one token at a time for each row"
 _OWN_RESULT = "rollout returns only tokens, masks and logprobs"
@@ -18,17 +22,27 @@ _REFUSED = {
     **dict.fromkeys(
         ("output_scores", "output_logits", "output_attentions", "output_hidden_states"), _OWN_RESULT
     ),
-    "return_dict_in_generate": _OWN_RESULT,
+    **dict.fromkeys(("return_dict_in_generate", "output_router_logits"), _OWN_RESULT),
     "inputs_embeds": "rollout takes its prompts as input_ids",
     "token_healing": "it would change the prompts' tokens",
+}
+# Settings that change the distribution, and the value with which each leaves it alone.
+_RESHAPING = {
+    **dict.fromkeys(("top_p", "typical_p", "repetition_penalty", "guidance_scale"), 1),
+    **dict.fromkeys(("top_k", "min_p", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("min_length", "min_new_tokens", "encoder_no_repeat_ngram_size"), 0),
+    "encoder_repetition_penalty": 1,
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids")),
+    **dict.fromkeys(("top_h", "sequence_bias", "forced_bos_token_id", "forced_eos_token_id")),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config")),
 }
 
 
 def generation_config(
-    root: Any, max_new_tokens: int, temperature: float, keywords: dict[str, Any]
+    root: Any, prompts: int, max_new_tokens: int, temperature: float, keywords: dict[str, Any]
 ) -> Any:
     """What `generate` is to run with. Takes out of `keywords` those that it holds."""
-    _check_count("max_new_tokens", max_new_tokens)
+    check_count("max_new_tokens", max_new_tokens, MOST_NEW_TOKENS)
     config = copy.deepcopy(keywords.pop("generation_config", None)) or GenerationConfig()
     for name in [name for name in keywords if name in vars(config)]:
         setattr(config, name, keywords.pop(name))
@@ -40,16 +54,37 @@ def generation_config(
         if getattr(root.generation_config, name, None) is True:
             setattr(config, name, False)
     _default(config, "do_sample", True)
+    if config.do_sample:
+        _warn_of_inherited(config, root.generation_config)
     for name in ("top_k", "num_return_sequences", "stop_strings", "compile_config"):
         _default(config, name, getattr(root.generation_config, name))
     # Unasked, generate keeps the top 50, and then doesn't sample the distribution that is scored.
     if config.do_sample:
         _default(config, "top_k", 0)
     _default(config, "num_return_sequences", 1)
-    _check_count("num_return_sequences", config.num_return_sequences)
+    check_count(
+        "num_return_sequences", config.num_return_sequences, max(MOST_SAMPLES // prompts, 1)
+    )
     if is_invariant(root) and config.compile_config is None:
         _default(config, "disable_compile", True)  # its default options would change bits
     return config
+
+
+def _warn_of_inherited(config: Any, checkpoint: Any) -> None:
+    inherited = [
+        name
+        for name, neutral in _RESHAPING.items()
+        if getattr(config, name, None) is None
+        and getattr(checkpoint, name, None) not in (None, [], neutral)
+    ]
+    if inherited:
+        settings = ", ".join(f"{name}={getattr(checkpoint, name)}" for name in inherited)
+        warnings.warn(
+            f"rollout inherits {settings} from the model's generation_config, so it doesn't sample "
+            "the model's own distribution. Pass each as a keyword to keep or override it (top_k=0 "
+            "and top_p=1.0 turn those off), or set it to None there.",
+            stacklevel=4,
+        )
 
 
 def _default(config: Any, name: str, value: Any) -> None:
@@ -57,11 +92,11 @@ def _default(config: Any, name: str, value: Any) -> None:
         setattr(config, name, value)
 
 
-def _check_count(name: str, value: Any) -> None:
+def check_count(name: str, value: Any, most: int) -> None:
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{name} is {value!r}. Pass a Python integer.")
-    if value < 1:
-        raise ValueError(f"{name} is {value}; it must be at least 1.")
+    if not 1 <= value <= most:
+        raise ValueError(f"{name} is {value}; it must be at least 1, and here at most {most}.")
 
 
 def _check_asked(asked: dict[str, Any], max_new_tokens: int, temperature: float) -> None:
