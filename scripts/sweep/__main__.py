@@ -5,20 +5,21 @@ A run over every type rewrites docs/model-types.md. Exit status: 1 if any is wro
 
 import argparse
 import gc
+import logging
 import os
 import sys
 import warnings
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+PAGE = ROOT / "docs" / "model-types.md"
 # Python puts this folder on the path, and its modules are imported as the package `sweep`.
 sys.path[0] = str(ROOT / "scripts")
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 import torch  # noqa: E402
-import transformers  # noqa: E402
 
-from sweep import reporting  # noqa: E402
+from sweep import page, reporting  # noqa: E402
 from sweep.building import CAUSAL, TYPES  # noqa: E402
 from sweep.judging import judge_type  # noqa: E402
 from sweep.outcomes import FAULTS, VERDICTS  # noqa: E402
@@ -34,7 +35,7 @@ def arguments() -> argparse.Namespace:
         action="append",
         default=[],
         choices=VERDICTS,
-        help="the types that have this verdict in the JSON file; may be repeated",
+        help="the types with this verdict in the JSON file, on text or images; may be repeated",
     )
     add(
         "--json",
@@ -61,10 +62,12 @@ def main() -> int:
     whole = not (options.types or options.again)
     earlier = [] if whole or not options.json.is_file() else reporting.load(options.json)
     results = {(result.model_type, result.kind): result for result in earlier}
-    again = {key for key, result in results.items() if result.verdict in options.again}
+    again = {
+        key for key, result in results.items() if {result.verdict, result.images} & {*options.again}
+    }
     chosen = [key for key in everything if whole or key[0] in options.types or key in again]
 
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    logging.disable(logging.ERROR)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # a pool of threads doesn't survive a fork
     judge_type("llama", CAUSAL)  # so that children inherit all that is imported on first use
@@ -76,6 +79,8 @@ def main() -> int:
             print(reporting.describe(result, options.frames), flush=True)
     finally:
         reporting.save([results[key] for key in everything if key in results], options.json)
+    if whole:
+        PAGE.write_text(page.markdown([results[key] for key in everything]))
     print(f"\n{options.json} now holds:\n{reporting.summary(results.values())}")
     return int(any(results[key].verdict in FAULTS for key in chosen))
 

@@ -58,6 +58,9 @@ def image_inputs(model: nn.Module, rows: Rows = ROWS, side: str = "left") -> Inp
     for name in ("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids"):
         if name in accepted:
             inputs[name] = (inputs["input_ids"] == placeholder).long()
+    if config.model_type == "paligemma":  # 0 marks a bidirectional prefix, which holds the images
+        suffixes = [(torch.arange(len(x)) >= len(x) - 3).long() for x in ids]
+        inputs["token_type_ids"] = pad_sequence(suffixes, True, padding_side=side)
     if not any(rows):
         return inputs
     inputs |= pixels(config, rows)

@@ -23,7 +23,7 @@ from sweep.outcomes import (
     is_refusal,
     raised,
 )
-from sweep.steps import Images, Pair, Text
+from sweep.steps import LENGTHS, Images, Pair, Text
 
 Pin = Callable[[nn.Module, attnpin.Policy | str], nn.Module]
 INVARIANT = attnpin.Policy(invariant=True)
@@ -50,6 +50,8 @@ def judge(stock: nn.Module, model_type: str, kind: str, pin: Pin = attnpin.pin) 
     nudged = _nudged(stock)
     try:
         text = Text(stock)
+        if len(text.alone) != sum(LENGTHS):
+            raise ValueError("The model doesn't give logits for each token of its input.")
         bound = _rounding_bound(text.alone, Text(nudged).alone)
     except Exception as error:
         outcome = raised("forward", STOCK_FAILS, error)
@@ -88,6 +90,7 @@ def _invariant_text(pinned: Callable[[], nn.Module], stock: Text, bound: float) 
         *_shared_step("holes", lambda text: text.padding("inside"), ours, stock),
         *_shared_step("packing by position_ids", lambda text: text.packing(False), ours, stock),
         *_shared_step("packing by cu_seq_lens", lambda text: text.packing(True), ours, stock),
+        *_step("score", lambda: ours.score("right")),
         *_generation("", ours, stock, bound),
     ]
 
@@ -104,6 +107,7 @@ def _invariant_images(pinned: nn.Module, model: nn.Module, nudged: nn.Module) ->
         return [raised("images", NOT_TRIED, error)]
     return _step("images: forward", lambda: (ours.alone, stock.alone), bound) or [
         *_shared_step("images: batch", Images.batched, ours, stock),
+        *_step("images: score", ours.score),
         *_generation("images: ", ours, stock, bound),
     ]
 
@@ -111,7 +115,8 @@ def _invariant_images(pinned: nn.Module, model: nn.Module, nudged: nn.Module) ->
 def _native_text(pinned: Callable[[], nn.Module], stock: Text, bound: float) -> list[Outcome]:
     ours = functools.cache(lambda: Text(pinned()))
     return _step("native: forward", lambda: (ours().alone, stock.alone), bound) or [
-        *_step("native: holes", ours().scored_with_holes, 2 * bound),
+        # Through `score`, since under this pin the forward pass leaves positions to its caller.
+        *_step("native: holes", lambda: ours().score("inside"), 2 * bound),
         *_shared_step(
             "native: packing by position_ids", lambda t: t.packing(False), ours(), stock, bound
         ),

@@ -1,8 +1,10 @@
 """Judge each type in a forked child, so that none can hang, exhaust or taint the sweep."""
 
+import faulthandler
 import multiprocessing
 import resource
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection, wait
@@ -43,6 +45,8 @@ def run_all(
 
 def _child(judge: Judge, names: tuple[str, str], seconds: int, writer: Connection) -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    faulthandler.enable(sys.__stderr__)  # a child that dies can only print where it was
+    faulthandler.register(signal.SIGALRM, sys.__stderr__, chain=True)
     signal.alarm(seconds)
     if (usage := Path("/proc/self/statm")).exists():
         limit = int(usage.read_text().split()[0]) * resource.getpagesize() + MORE_MEMORY
@@ -54,5 +58,5 @@ def _child(judge: Judge, names: tuple[str, str], seconds: int, writer: Connectio
 
 def _death(status: int, seconds: int) -> Outcome:
     if status == -signal.SIGALRM:
-        return Outcome("process", CRASHED, f"took more than {seconds} seconds")
+        return Outcome("process", CRASHED, f"took more than {seconds} s")
     return Outcome("process", CRASHED, f"ended with status {status}")

@@ -25,9 +25,6 @@ _ROTARY = {"rope_type": "default", "rope_theta": 1e4}
 ARGUMENTS: Table = {
     "gemma4": {"vision_config": {}},
     "gemma4_unified": {"vision_config": {}},
-    "gemma4_assistant": {
-        "text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
-    },
     "glm_moe_dsa": {"index_topk_freq": 2},
     "qwen2": _WINDOWS,
     "qwen3": _WINDOWS,
@@ -65,13 +62,13 @@ SETTINGS: Table = {
         "n_input_layers": 1,
         "n_recurrent_layers": 2,
         "n_output_layers": 1,
+        "initializer_range": 0.5,  # its gains are divided by this
     },
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 3},
     "emu3": {"vocabulary_map": {"<image>": 120}, "vq_config": {"base_channels": 32}},
     "falcon_h1": {"mamba_d_head": 16},
     "gemma3n_text": _SHARED_KEYS
     | {"intermediate_size": [96] * 4, "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]},
-    "gemma4_assistant": {"text_config": {"enable_moe_block": False}},
     "gemma4_text": _GEMMA4_LAYERS | _GEMMA4_EXPERTS | {"enable_moe_block": True},
     "gemma4_unified_text": _GEMMA4_LAYERS,
     "gemma4_unified_vision": {"output_proj_dims": 64},

@@ -8,12 +8,14 @@ from torch import Tensor, nn
 
 import attnpin
 from sweep.images import ROWS, Inputs, Rows, image_inputs
-from sweep.shrinking import TEXT_TOKENS
+from sweep.shrinking import TEXT_TOKENS, VOCABULARY
 
 Pair = tuple[Tensor, Tensor]
 LENGTHS = (15, 3, 10)  # no multiples of a window or a chunk, and one shorter than either
 NEW_TOKENS = 4
 SLOTS = 19
+# Never drawn: an image's placeholder or a padding token would mean something else as an input.
+SPECIAL_TOKENS = [token for token in range(VOCABULARY) if token not in TEXT_TOKENS]
 
 
 class Text:
@@ -52,13 +54,8 @@ class Text:
         batch = self.padded(where)
         return self.model(**batch).logits[batch["attention_mask"].bool()], self.alone
 
-    def scored_with_holes(self) -> Pair:
-        """`score` supplies the positions, which a pin of the backend alone leaves to the caller."""
-        batch = self.padded("inside")
-        found = attnpin.score(self.model, **batch)[batch["attention_mask"].bool()]
-        pairs = zip(self.alone.log_softmax(-1).split(LENGTHS), self.rows, strict=True)
-        expected = [table[:-1].gather(1, row[1:, None])[:, 0] for table, row in pairs]
-        return torch.cat([row[1:] for row in found.split(LENGTHS)]), torch.cat(expected)
+    def score(self, where: str) -> Pair:
+        return _score_and_logits(self.model, self.padded(where), self.alone)
 
     def packing(self, by_lengths: bool) -> Pair:
         inputs = {
@@ -72,16 +69,8 @@ class Text:
         return self.model(**inputs).logits[0], self.alone_from_zero
 
     def generate(self) -> Pair:
-        output = self.model.generate(
-            **self.padded("left"),
-            max_new_tokens=NEW_TOKENS,
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-        drawn = output.sequences[:, -NEW_TOKENS:-1]
-        rows = (torch.cat(pair) for pair in zip(self.rows, drawn, strict=True))
-        expected = [self.model(input_ids=row[None]).logits[0, -NEW_TOKENS:] for row in rows]
-        return torch.stack(output.logits, 1), torch.stack(expected)
+        singles = [{"input_ids": row[None]} for row in self.rows]
+        return _generate_and_forward(self.model, self.padded("left"), singles)
 
     def rollout(self) -> Pair:
         return _rollout_and_score(self.model, self.padded("left"))
@@ -108,33 +97,52 @@ class Images:
     def batched(self) -> Pair:
         return self.model(**self.batch).logits[self.batch["attention_mask"].bool()], self.alone
 
+    def score(self) -> Pair:
+        return _score_and_logits(self.model, self.batch, self.alone)
+
     def generate(self) -> Pair:
-        """The first step, which sees the images, and the rest, which must at least run."""
-        output = self.model.generate(
-            **self.batch, max_new_tokens=2, output_logits=True, return_dict_in_generate=True
-        )
-        ends = self.batch["attention_mask"].sum(1).cumsum(0) - 1
-        return output.logits[0], self.alone[ends]
+        return _generate_and_forward(self.model, self.batch, self.singles)
 
     def rollout(self) -> Pair:
         return _rollout_and_score(self.model, self.batch)
 
 
-def _rollout_and_score(model: nn.Module, inputs: Inputs) -> Pair:
-    others = dict(inputs)
-    ids, mask = others.pop("input_ids"), others.pop("attention_mask")
-    # A special token, such as an image's placeholder, would mean something else when it is scored.
-    vocabulary = model.config.get_text_config().vocab_size
-    special = [token for token in range(vocabulary) if token not in TEXT_TOKENS]
-    drawn = attnpin.rollout(
-        model,
-        ids,
-        mask,
+def _score_and_logits(model: nn.Module, batch: Inputs, logits: Tensor) -> Pair:
+    """Without this, `rollout` and `score` could agree on something other than the model."""
+    real = batch["attention_mask"].bool()
+    predicted = (real.cumsum(1) > 1)[real]
+    expected = attnpin.logprobs(logits[:-1], batch["input_ids"][real][1:])[predicted[1:]]
+    return attnpin.score(model, **batch)[real][predicted], expected
+
+
+def _generate_and_forward(model: nn.Module, batch: Inputs, singles: list[Inputs]) -> Pair:
+    output = model.generate(
+        **batch,
         max_new_tokens=NEW_TOKENS,
-        seeds=range(len(ids)),
-        suppress_tokens=special,
-        **others,
+        suppress_tokens=SPECIAL_TOKENS,
+        output_logits=True,
+        return_dict_in_generate=True,
     )
+    rows = map(_continued, singles, output.sequences[:, None, -NEW_TOKENS:-1])
+    expected = [model(**row).logits[0, -NEW_TOKENS:] for row in rows]
+    return torch.stack(output.logits, 1), torch.stack(expected)
+
+
+def _continued(inputs: Inputs, tokens: Tensor) -> Inputs:
+    """A prompt ends in text, so new tokens are marked as its last one is."""
+    longer = {"input_ids": torch.cat([inputs["input_ids"], tokens], 1)}
+    for name, marks in inputs.items():
+        if name.endswith(("token_type_ids", "attention_mask")) and not name.startswith("pixel"):
+            longer[name] = torch.cat([marks, *[marks[:, -1:]] * tokens.shape[1]], 1)
+    return inputs | longer
+
+
+def _rollout_and_score(model: nn.Module, batch: Inputs) -> Pair:
+    seeds = range(len(batch["input_ids"]))
+    drawn = attnpin.rollout(
+        model, **batch, max_new_tokens=NEW_TOKENS, seeds=seeds, suppress_tokens=SPECIAL_TOKENS
+    )
+    whole = {"input_ids": drawn.input_ids, "attention_mask": drawn.attention_mask}
     with torch.enable_grad():
-        scored = attnpin.score(model, drawn.input_ids, drawn.attention_mask, **others).detach()
+        scored = attnpin.score(model, **batch | whole).detach()
     return drawn.logprobs[drawn.completion_mask], scored[drawn.completion_mask]
