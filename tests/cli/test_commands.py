@@ -89,7 +89,7 @@ def test_env_prints_what_a_shell_can_evaluate():
     assert answer("env --backend fused")["flags"] == ["--attention-backend", "fused"]
 
 
-def test_doctor_says_why_a_backend_is_broken_and_how_to_mend_it(monkeypatch):
+def test_doctor_says_why_a_backend_is_broken_and_how_to_fix_it(monkeypatch):
     broken = Installation("2.8.3", "ImportError: [undefined] symbol", "rebuild it")
     monkeypatch.setattr(BACKENDS["flash2"], "installation", lambda: broken)
     monkeypatch.setenv("ATTNPIN_EXCLUDE", "flex")
@@ -103,7 +103,7 @@ def test_doctor_says_why_a_backend_is_broken_and_how_to_mend_it(monkeypatch):
     )
     assert report["versions"]["torch"] == torch.__version__
     text = run("doctor").stdout
-    for expected in ("[undefined] symbol", "to mend: rebuild it", "ATTNPIN_EXCLUDE=flex"):
+    for expected in ("[undefined] symbol", "to fix: rebuild it", "ATTNPIN_EXCLUDE=flex"):
         assert expected in text
 
 

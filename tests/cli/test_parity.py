@@ -141,10 +141,19 @@ def test_prompt_files_as_people_save_them(tmp_path, name, data):
         ("unmarked.txt", "abc".encode("utf-16-le"), "NUL bytes"),
         ("table.csv", b"id,prompt\n1,a", r"is a \.csv file"),
         ("cut.jsonl", b'{"prompt": "a"}\n{"prompt": ', "JSON on line 2"),
+        ("deep.json", b"[" * 10**5, "deep.json is JSON that is nested too deeply"),
+        ("long.json", b"9" * 5000, "long.json can't be read as JSON"),
         ("other.jsonl", b'{"prompt": "a"}\n{"answer": 4}', "record 2"),
     ],
+    ids=lambda value: ascii(value[:20]),
 )
 def test_a_prompt_file_that_cannot_be_read_says_why(tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(ValueError, match=message):
         read_prompts(tmp_path / name)
+
+
+@pytest.mark.parametrize("first", ['{"a": 1} is JSON, so', '{"a": 1}', '["x", "y"] sorted is'])
+def test_a_prompt_in_a_text_file_may_begin_with_json(tmp_path, first):
+    (tmp_path / "prompts.txt").write_text(f"{first}\nb c\n")
+    assert read_prompts(tmp_path / "prompts.txt") == [first, "b c"]

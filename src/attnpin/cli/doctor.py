@@ -9,17 +9,16 @@ from typing import Any
 
 import torch
 import typer
-from rich.console import Console
 from rich.table import Table
 
 from attnpin.backends.base import Backend
 from attnpin.backends.limits import show
 from attnpin.backends.registry import BACKENDS
-from attnpin.cli.output import Json, print_json
+from attnpin.cli.output import Json, PlainConsole, one_line, print_json
 from attnpin.dispatch.environment import Resolved, ignored_switches, resolve, variables_in_force
 from attnpin.dispatch.machines import LocalMachine, device_record, installation
 from attnpin.dispatch.selection import choose, exclusions
-from attnpin.kernels import NUMERICS_VERSION
+from attnpin.kernels import numerics_version
 from attnpin.kernels.cpu import core
 from attnpin.records.request import Request
 
@@ -89,7 +88,8 @@ def _versions() -> dict[str, str | None]:
     return versions | {
         "python": platform.python_version(),
         "cuda": torch.version.cuda,
-        "numerics": str(NUMERICS_VERSION),
+        "numerics": str(numerics_version("cpu")),
+        "cuda numerics": str(numerics_version("cuda")),
     }
 
 
@@ -140,8 +140,7 @@ def _hardware(backend: Backend) -> str:
 
 
 def _print(report: dict[str, Any]) -> None:
-    # Package errors may hold square brackets, which Rich would take for markup.
-    console = Console(markup=False, highlight=False)
+    console = PlainConsole()
     if not console.is_terminal:
         console.width = 400  # a log or a bug report is better searched than wrapped
     versions = (f"{name} {version}" for name, version in report["versions"].items() if version)
@@ -155,14 +154,14 @@ def _print(report: dict[str, Any]) -> None:
 
     table = Table("backend", "state", "version", "notes", box=None, pad_edge=False)
     for name, state in report["backends"].items():
-        remedy = state["remedy"] and f"to mend: {state['remedy']}"
+        remedy = state["remedy"] and f"to fix: {state['remedy']}"
         notes = "\n".join(filter(None, (state["reason"], remedy, state["hardware"])))
         table.add_row(name, state["state"], state["version"] or "", notes)
     with console.capture() as captured:
         console.print("", table, "")
     typer.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
-    settings = [f"{name}={value}" for name, value in report["variables"].items()]
+    settings = [one_line(f"{name}={value}") for name, value in report["variables"].items()]
     console.print("Variables in force:", *(settings or ["none"]), sep="\n  " if settings else " ")
     for problem in report["problems"]:
-        console.print(f"Problem: {problem}", style="red")
+        console.print(f"Problem: {one_line(problem)}", style="red")

@@ -9,7 +9,7 @@ import torch
 import typer
 
 from attnpin.cli.options import parse_device, parse_dtype
-from attnpin.cli.output import Json, print_json
+from attnpin.cli.output import Json, echo, print_json
 from attnpin.dispatch.environment import resolve
 from attnpin.dispatch.machines import KNOWN_DEVICES, AssumedMachine, LocalMachine, device_record
 from attnpin.dispatch.selection import Machine, decide
@@ -97,9 +97,9 @@ def explain(
     if as_json:
         print_json(decision.as_json())
     else:
-        typer.echo(decision)
+        echo(decision)
         if policy.invariant and isinstance(machine, AssumedMachine):
-            typer.echo("\nThis assumes that each invariance probe passes on that machine.")
+            echo("\nThis assumes that each invariance self-test passes on that machine.")
     if decision.backend is None:
         raise typer.Exit(1)
 

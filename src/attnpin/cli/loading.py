@@ -1,5 +1,6 @@
 """Load a model and its prompts for the command line, with errors that a person can act on."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -77,10 +78,10 @@ def _encode(tokenizer: Any, prompt: Prompt) -> list[int]:
 
 
 def _load(loader: Any, what: str, name: str, **options: Any) -> Any:
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))  # pathlib's raises for an unknown user
     if path.is_file() or (not path.exists() and name.startswith((".", "/", "~"))):
         raise OSError(
-            f"MODEL is {name}, which is not a folder. Give a hub name or a saved model's."
+            f"MODEL is {name!r}, which is not a folder. Give a hub name or a saved model's."
         )
     try:
         return loader.from_pretrained(

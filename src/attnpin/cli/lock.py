@@ -10,7 +10,7 @@ import typer
 import attnpin
 from attnpin.cli import loading
 from attnpin.cli.options import parse_device, parse_dtype
-from attnpin.cli.output import Json, print_json
+from attnpin.cli.output import Json, echo, one_line, print_json
 from attnpin.parity import lock_file
 from attnpin.parity.lock import Difference, describe, differences, lock_of
 from attnpin.parity.lock_file import Lock
@@ -55,7 +55,7 @@ def lock(
     if as_json or output is None:
         print_json(made.as_json())
     else:
-        typer.echo(f"Wrote {output}: {_summary(made)}.")
+        echo(one_line(f"Wrote {output}: {_summary(made)}."))
 
 
 def _lock_for(name: str, dtype: torch.dtype, device: str, policy: Policy) -> Lock:
@@ -104,11 +104,11 @@ def _print_check(locked: Lock, found: list[Difference], path: Path, as_json: boo
         listed: list[Any] = [one._asdict() | {"matters": one.matters} for one in found]
         print_json({"ok": ok, "differences": listed})
     elif ok:
-        for difference in found:
-            typer.echo(f"The lock was written for {difference.locked}; this is {difference.found}.")
-        typer.echo(f"OK: every field of {path} matches: {_summary(locked)}.")
+        for _, written_for, this in found:
+            echo(one_line(f"The lock was written for {written_for}; this is {this}."))
+        echo(one_line(f"OK: every field of {path} matches: {_summary(locked)}."))
     else:
-        typer.echo(f"FAILED: {describe(found, locked, path)}")
+        echo(f"FAILED: {describe(found, locked, path)}")
     if not ok:
         raise typer.Exit(1)
 

@@ -1,5 +1,6 @@
 """The `attnpin` command. Exit status: 0 fine, 1 a check failed, 2 bad usage or input."""
 
+import sys
 import warnings
 from collections.abc import Callable
 from functools import wraps
@@ -12,7 +13,7 @@ from attnpin.cli.doctor import doctor
 from attnpin.cli.env import env
 from attnpin.cli.explain import explain
 from attnpin.cli.lock import lock
-from attnpin.cli.output import print_warning
+from attnpin.cli.output import echo, print_warning
 from attnpin.cli.parity import parity
 from attnpin.records.errors import BackendError, InvarianceError
 
@@ -39,7 +40,7 @@ def _without_tracebacks(command: Callable[..., None]) -> Callable[..., None]:
         except BrokenPipeError:
             raise  # as in `attnpin doctor | head`; Typer ends quietly
         except (*_MISTAKES, InvarianceError) as error:
-            typer.echo(f"error: {error}", err=True)
+            echo(f"error: {error}", err=True)
             raise typer.Exit(1 if isinstance(error, InvarianceError) else 2) from None
 
     return guarded
@@ -50,4 +51,5 @@ for _command in COMMANDS:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # as stderr does
     app(prog_name="attnpin")

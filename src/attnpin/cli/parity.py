@@ -12,11 +12,12 @@ import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 import attnpin
 from attnpin.cli import loading
 from attnpin.cli.options import parse_device, parse_dtype
-from attnpin.cli.output import Json, print_json
+from attnpin.cli.output import Json, PlainConsole, one_line, print_json
 from attnpin.cli.prompts import DEFAULT_PROMPTS, read_prompts
 from attnpin.parity import attention, rescoring
 from attnpin.parity.agreement import Agreement
@@ -68,12 +69,12 @@ def parity(
 @contextmanager
 def _progress() -> Iterator[Progress]:
     """One line that changes on a terminal, and a line for each stage in a log."""
-    console = Console(stderr=True, markup=False, highlight=False)
+    console = PlainConsole(stderr=True)
     if not console.is_terminal:
-        yield lambda stage: console.print(f"... {stage}")
+        yield lambda stage: console.print(f"... {one_line(stage)}")
         return
     with console.status("starting", refresh_per_second=2) as status:
-        yield status.update
+        yield lambda stage: status.update(Text(one_line(stage)))  # a string would be markup
 
 
 def _check_backends(
@@ -149,7 +150,7 @@ def _way(found: Agreement, tokens_per_second: float) -> dict[str, Any]:
 
 
 def _print(report: dict[str, Any]) -> None:
-    console = Console(markup=False, highlight=False)
+    console = PlainConsole()
     console.width = max(console.width, 96)
     if "backends" in report:
         _print_backends(console, report)
@@ -186,7 +187,8 @@ def _print_backends(console: Console, report: dict[str, Any]) -> None:
 def _print_model(console: Console, report: dict[str, Any]) -> None:
     stock, pinned = report["stock"], report["pinned"]
     console.print(
-        f"{report['model']}, {report['dtype']} on {report['device']}, backend {report['backend']}\n"
+        f"{one_line(report['model'])}, {report['dtype']} on {report['device']}, "
+        f"backend {report['backend']}\n"
         f"{report['prompts']} prompts, {report['new_tokens']} tokens sampled each, then rescored"
     )
     table = Table("", box=box.SIMPLE_HEAD)

@@ -16,6 +16,7 @@ DEFAULT_PROMPTS: list[Prompt] = [
     "If a train travels 60 miles in an hour and a half, then its average speed is",
 ]
 
+_LARGEST = 2**28  # bytes
 _FORMS = "Use a text file with one prompt on each line, a JSON list, or JSON Lines."
 _KEYS = ("prompt", "messages", "text", "question")
 _TABLES = (".csv", ".tsv", ".xlsx", ".xls", ".parquet", ".arrow", ".yaml", ".yml", ".toml")
@@ -33,10 +34,13 @@ def read_prompts(path: Path) -> list[Prompt]:
     if suffix in _TABLES:
         raise ValueError(f"--prompts {path} is a {suffix} file, which is not read. {_FORMS}")
     text = _text(path)
+    prompts: list[Prompt] = [line.strip() for line in text.split("\n") if line.strip()]
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\{\s*"|\[\s*["{])', text):
-        prompts = [_prompt(record, path, n) for n, record in enumerate(_records(text, path), 1)]
-    else:
-        prompts = [line.strip() for line in text.split("\n") if line.strip()]
+        try:
+            prompts = _from_json(text, path)
+        except ValueError:
+            if suffix != ".txt":  # where a prompt may well begin with some JSON
+                raise
     if not prompts:
         raise ValueError(f"--prompts {path} holds no prompt. {_FORMS}")
     return prompts
@@ -44,9 +48,12 @@ def read_prompts(path: Path) -> list[Prompt]:
 
 def _text(path: Path) -> str:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(_LARGEST + 1)
     except OSError as error:
         raise OSError(f"--prompts {path} can't be read: {error.strerror}.") from error
+    if len(data) > _LARGEST:
+        raise ValueError(f"--prompts {path} is over {_LARGEST >> 20} MiB. Give a sample of it.")
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
     try:
         text = data.decode(encoding)
@@ -61,6 +68,13 @@ def _text(path: Path) -> str:
     return re.sub(r"\r\n?", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
 
 
+def _from_json(text: str, path: Path) -> list[Prompt]:
+    try:
+        return [_prompt(record, path, n) for n, record in enumerate(_records(text, path), 1)]
+    except RecursionError:
+        raise ValueError(f"--prompts {path} is JSON that is nested too deeply. {_FORMS}") from None
+
+
 def _records(text: str, path: Path) -> list[Any]:
     """Every JSON value in the file, whether they come in a list or one after another."""
     values, decoder, rest = [], json.JSONDecoder(), text.lstrip()
@@ -73,6 +87,8 @@ def _records(text: str, path: Path) -> list[Any]:
                 f"--prompts {path} is not valid JSON on line {error.lineno}, column {error.colno}: "
                 f"{error.msg}. {_FORMS}"
             ) from error
+        except ValueError as error:  # a number of thousands of digits
+            raise ValueError(f"--prompts {path} can't be read as JSON: {error}") from error
         values.append(value)
         position = re.compile(r"\s*").match(text, end).end()  # type: ignore[union-attr]
     if len(values) != 1:

@@ -56,11 +56,16 @@ def is_unit(module: nn.Module) -> bool:
     return hasattr(type(module), "unshard")
 
 
-def compute_dtype(model: nn.Module) -> torch.dtype:
-    """That of the weights in a forward pass, which FSDP2 may cast as it gathers them."""
+def gathered_dtype(model: nn.Module) -> torch.dtype | None:
+    """What FSDP2 casts the weights to as it gathers them, if anything."""
     units: list[Any] = [module for module in model.modules() if is_unit(module)]
     casts = (unit._get_fsdp_state()._mp_policy.param_dtype for unit in units)
-    return next(filter(None, casts), None) or next(
+    return next(filter(None, casts), None)
+
+
+def compute_dtype(model: nn.Module) -> torch.dtype:
+    """That of the weights in a forward pass."""
+    return gathered_dtype(model) or next(
         p.dtype for p in unwrap(model).parameters() if p.is_floating_point()
     )
 

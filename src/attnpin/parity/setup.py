@@ -10,7 +10,7 @@ from torch import nn
 from attnpin.backends.limits import show
 from attnpin.backends.registry import BACKENDS
 from attnpin.dispatch.machines import device_record, installation
-from attnpin.kernels import NUMERICS_VERSION
+from attnpin.kernels import numerics_version
 
 
 def setup_of(model: nn.Module) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def machine_of(model: nn.Module) -> dict[str, Any]:
     device = device_record(torch.get_default_device() if weight is None else weight.device)
     return {
         "device": f"{device.type} {device.name}".strip(),
-        "numerics_version": NUMERICS_VERSION,
+        "numerics_version": numerics_version(device.type),
         "torch_version": str(torch.__version__),
     }
 
