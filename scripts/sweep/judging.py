@@ -34,6 +34,9 @@ MARGIN = 16
 LOOSEST = 2e-3
 # A type may refuse these and still be exact.
 OPTIONAL = ("holes", "packing", "native", "images")
+BY_POSITIONS = functools.partial(Text.packing, positions=True)
+BY_LENGTHS = functools.partial(Text.packing, lengths=True)
+BY_BOTH = functools.partial(Text.packing, positions=True, lengths=True)
 
 
 def judge_type(model_type: str, kind: str) -> Result:
@@ -88,8 +91,8 @@ def _invariant_text(pinned: Callable[[], nn.Module], stock: Text, bound: float) 
         *_shared_step("right padding", lambda text: text.padding("right"), ours, stock),
         *_shared_step("left padding", lambda text: text.padding("left"), ours, stock),
         *_shared_step("holes", lambda text: text.padding("inside"), ours, stock),
-        *_shared_step("packing by position_ids", lambda text: text.packing(False), ours, stock),
-        *_shared_step("packing by cu_seq_lens", lambda text: text.packing(True), ours, stock),
+        *_shared_step("packing by position_ids", BY_POSITIONS, ours, stock),
+        *_shared_step("packing by cu_seq_lens", BY_LENGTHS, ours, stock),
         *_step("score", lambda: ours.score("right")),
         *_generation("", ours, stock, bound),
     ]
@@ -115,14 +118,10 @@ def _invariant_images(pinned: nn.Module, model: nn.Module, nudged: nn.Module) ->
 def _native_text(pinned: Callable[[], nn.Module], stock: Text, bound: float) -> list[Outcome]:
     ours = functools.cache(lambda: Text(pinned()))
     return _step("native: forward", lambda: (ours().alone, stock.alone), bound) or [
-        # Through `score`, since under this pin the forward pass leaves positions to its caller.
+        # This pin leaves positions to the caller, so holes go through `score`, which fills them in.
         *_step("native: holes", lambda: ours().score("inside"), 2 * bound),
-        *_shared_step(
-            "native: packing by position_ids", lambda t: t.packing(False), ours(), stock, bound
-        ),
-        *_shared_step(
-            "native: packing by cu_seq_lens", lambda t: t.packing(True), ours(), stock, bound
-        ),
+        *_shared_step("native: packing by position_ids", BY_POSITIONS, ours(), stock, bound),
+        *_shared_step("native: packing by cu_seq_lens", BY_BOTH, ours(), stock, bound),
     ]
 
 

@@ -57,16 +57,15 @@ class Text:
     def score(self, where: str) -> Pair:
         return _score_and_logits(self.model, self.padded(where), self.alone)
 
-    def packing(self, by_lengths: bool) -> Pair:
-        inputs = {
-            "input_ids": torch.cat(self.rows)[None],
-            "position_ids": torch.cat([torch.arange(length) for length in LENGTHS])[None],
-        }
-        if by_lengths:  # as DataCollatorWithFlattening gives them
+    def packing(self, *, positions: bool = False, lengths: bool = False) -> Pair:
+        inputs = {"input_ids": torch.cat(self.rows)[None]}
+        if positions:
+            inputs["position_ids"] = torch.cat([torch.arange(length) for length in LENGTHS])[None]
+        if lengths:  # as DataCollatorWithFlattening gives them
             starts = torch.tensor([0, *itertools.accumulate(LENGTHS)], dtype=torch.int32)
             inputs |= {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "use_cache": False}
             inputs |= {"max_length_q": max(LENGTHS), "max_length_k": max(LENGTHS)}
-        return self.model(**inputs).logits[0], self.alone_from_zero
+        return self.model(**inputs).logits[0], self.alone_from_zero if positions else self.alone
 
     def generate(self) -> Pair:
         singles = [{"input_ids": row[None]} for row in self.rows]
