@@ -23,7 +23,8 @@ if(ATTNPIN_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-add_library(core STATIC csrc/runtime.cpp csrc/isa.cpp csrc/shapes.cpp csrc/attention/plan.cpp)
+add_library(core STATIC csrc/runtime.cpp csrc/isa.cpp csrc/shapes.cpp csrc/attention/plan.cpp
+            csrc/recurrent/documents.cpp)
 target_include_directories(core PUBLIC csrc)
 find_package(Threads REQUIRED)
 target_link_libraries(core PUBLIC Threads::Threads)

@@ -6,12 +6,15 @@
 #include "operators/machine.h"
 #include "operators/matmul.h"
 #include "operators/rows.h"
+#include "recurrent/convolution.h"
+#include "recurrent/scan_backward.h"
 
 namespace attnpin::ATTNPIN_ISA {
 
 extern const Kernels kernels;
 const Kernels kernels = {attention, attention_backward, matmul,         row_sum,
                          norm,      activation,         logprobs,       logprobs_backward,
+                         scan,      scan_backward,      convolution,    convolution_backward,
                          spin_fma,  read_memory,        pairs_are_exact};
 
 }  // namespace attnpin::ATTNPIN_ISA

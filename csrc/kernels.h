@@ -73,6 +73,61 @@ struct Logprobs {
   float temperature;
 };
 
+// How a recurrent operator's [B, S] slots divide into N sequences. All are optional.
+struct Division {
+  Tensor mask;        // [B, S], false for padding
+  Tensor seq_idx;     // [B, S]; the state starts again where this changes
+  Tensor cu_seqlens;  // [N + 1], for a batch of one. Without it, each row is a sequence.
+  Tensor slots;       // [N], each sequence's place among the states
+  Tensor resumes;     // [N], false for a sequence that starts from zeros
+};
+
+// Tokens that one state passes through, with the padding taken out.
+struct Document {
+  i64 batch, count;
+  const std::int32_t* tokens;
+  i64 initial, final;  // its places among those states; -1 if it has none
+};
+
+struct Documents {
+  const Document* list;
+  i64 count, tokens;
+};
+
+// For each token, with a [K, V] state S for each head: S *= exp(g); S += k (beta (v - r))^T;
+// out = scale q^T S + skip v. The delta rule has r = k^T S, and Mamba-2 has r = 0.
+struct Scan {
+  Tensor q, k, v;  // [B, S, G, K], [B, S, G, K], [B, S, H, V]
+  Tensor g;        // [B, S, H, 1 or K] float32
+  Tensor beta;     // [B, S, H] float32
+  Tensor skip;     // [H] float32, optional
+  Tensor initial;  // [states, H, K, V] float32, optional
+  float scale;
+  bool normalize;  // q and k, to unit length
+  bool delta;
+};
+
+struct ScanGradients {
+  Tensor out, final;  // given; final is optional
+  Tensor q, k;        // [B, S, P, K] float32, each summed over H / P heads of one group
+  Tensor v, g, beta, initial;
+};
+
+// Each channel on its own, over a token and the W - 1 before it.
+struct Convolution {
+  Tensor x;        // [B, S, C]
+  Tensor weight;   // [W, C] float32
+  Tensor bias;     // [C] float32, optional
+  Tensor initial;  // [states, L, C], the last L >= W - 1 inputs; optional
+  i64 kept;        // L
+  bool silu;
+};
+
+struct ConvolutionGradients {
+  Tensor out, final;  // given; final is optional
+  Tensor x, weight, bias, initial;
+};
+
 struct Kernels {
   void (*attention)(const Context&, const Attention&, const Plan&);
   void (*attention_backward)(const Context&, const Attention&, const Plan&,
@@ -85,6 +140,14 @@ struct Kernels {
                      const Tensor& out);
   void (*logprobs)(const Context&, const Logprobs&, const Tensor& out);
   void (*logprobs_backward)(const Context&, const Logprobs&, const Tensor& grad, const Tensor& out);
+  // `final` is optional, and may be `initial` itself. Padding's part of a result is not written.
+  void (*scan)(const Context&, const Scan&, const Documents&, const Tensor& out,
+               const Tensor& final);
+  void (*scan_backward)(const Context&, const Scan&, const Documents&, const ScanGradients&);
+  void (*convolution)(const Context&, const Convolution&, const Documents&, const Tensor& out,
+                      const Tensor& final);
+  void (*convolution_backward)(const Context&, const Convolution&, const Documents&,
+                               const ConvolutionGradients&);
   // Runs `rounds` of independent multiply-adds on each thread, and returns how many flops that was.
   double (*spin_fma)(const Context&, i64 rounds);
   // Sums a float32 vector as fast as memory allows.

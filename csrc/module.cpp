@@ -5,6 +5,7 @@
 
 #include "attention/plan.h"
 #include "isa.h"
+#include "recurrent/documents.h"
 #include "shapes.h"
 
 namespace nb = nanobind;
@@ -175,6 +176,78 @@ void logprobs_backward(Set set, int threads, View logits, View tokens, float tem
   set.kernels->logprobs_backward(context(set, threads), call, grad, out);
 }
 
+// The orders of these tuples are those of kernels/cpu/recurrent.py.
+Division division_of(nb::tuple views) {
+  require(views.size() == 5, "a division takes 5 tensors");
+  return {tensor(views[0]), tensor(views[1]), tensor(views[2]), tensor(views[3]), tensor(views[4])};
+}
+
+Scan scan_call(nb::tuple views, float scale, bool normalize, bool delta) {
+  require(views.size() == 7, "a scan takes 7 tensors");
+  return {tensor(views[0]), tensor(views[1]),
+          tensor(views[2]), tensor(views[3]),
+          tensor(views[4]), tensor(views[5]),
+          tensor(views[6]), scale,
+          normalize,        delta};
+}
+
+void scan(Set set, int threads, nb::tuple inputs, nb::tuple divided, float scale, bool normalize,
+          bool delta, View out_view, View final_view) {
+  const Scan call = scan_call(inputs, scale, normalize, delta);
+  const Division division = division_of(divided);
+  const Tensor out = tensor(out_view), final = tensor(final_view);
+  const nb::gil_scoped_release unlocked;
+  check(call, out, final);
+  prepare(out);
+  const DocumentList list(division, call.v, call.initial, final);
+  set.kernels->scan(context(set, threads), call, list.documents(), out, final);
+}
+
+void scan_backward(Set set, int threads, nb::tuple inputs, nb::tuple divided, float scale,
+                   bool normalize, bool delta, nb::tuple views) {
+  const Scan call = scan_call(inputs, scale, normalize, delta);
+  const Division division = division_of(divided);
+  require(views.size() == 8, "a scan has 8 gradients");
+  const ScanGradients grad{tensor(views[0]), tensor(views[1]), tensor(views[2]), tensor(views[3]),
+                           tensor(views[4]), tensor(views[5]), tensor(views[6]), tensor(views[7])};
+  const nb::gil_scoped_release unlocked;
+  check(call, grad);
+  for (const Tensor* result : {&grad.q, &grad.k, &grad.v}) prepare(*result);
+  const DocumentList list(division, call.v, call.initial, grad.final);
+  set.kernels->scan_backward(context(set, threads), call, list.documents(), grad);
+}
+
+Convolution convolution_call(nb::tuple views, i64 kept, bool silu) {
+  require(views.size() == 4, "a convolution takes 4 tensors");
+  return {tensor(views[0]), tensor(views[1]), tensor(views[2]), tensor(views[3]), kept, silu};
+}
+
+void convolution(Set set, int threads, nb::tuple inputs, nb::tuple divided, i64 kept, bool silu,
+                 View out_view, View final_view) {
+  const Convolution call = convolution_call(inputs, kept, silu);
+  const Division division = division_of(divided);
+  const Tensor out = tensor(out_view), final = tensor(final_view);
+  const nb::gil_scoped_release unlocked;
+  check(call, out, final);
+  prepare(out);
+  const DocumentList list(division, call.x, call.initial, final);
+  set.kernels->convolution(context(set, threads), call, list.documents(), out, final);
+}
+
+void convolution_backward(Set set, int threads, nb::tuple inputs, nb::tuple divided, i64 kept,
+                          bool silu, nb::tuple views) {
+  const Convolution call = convolution_call(inputs, kept, silu);
+  const Division division = division_of(divided);
+  require(views.size() == 6, "a convolution has 6 gradients");
+  const ConvolutionGradients grad{tensor(views[0]), tensor(views[1]), tensor(views[2]),
+                                  tensor(views[3]), tensor(views[4]), tensor(views[5])};
+  const nb::gil_scoped_release unlocked;
+  check(call, grad);
+  prepare(grad.x);
+  const DocumentList list(division, call.x, call.initial, grad.final);
+  set.kernels->convolution_backward(context(set, threads), call, list.documents(), grad);
+}
+
 double spin_fma(Set set, int threads, i64 rounds) {
   return set.kernels->spin_fma(context(set, threads), rounds);
 }
@@ -209,6 +282,10 @@ NB_MODULE(_core, module) {
   define(methods, "activation", activation);
   define(methods, "logprobs", logprobs);
   define(methods, "logprobs_backward", logprobs_backward);
+  define(methods, "scan", scan);
+  define(methods, "scan_backward", scan_backward);
+  define(methods, "convolution", convolution);
+  define(methods, "convolution_backward", convolution_backward);
   define(methods, "spin_fma", spin_fma);
   define(methods, "read_memory", read_memory);
   module.def("instruction_sets", [] {

@@ -44,6 +44,11 @@ void require_sums(const Tensor& x, const char* name, const Tensor& like) {
     require_of(name, x.size[dim] == 1 || x.stride[dim] == bytes, "must be contiguous");
 }
 
+void require_float32_rows(const Tensor& x, const char* name, std::initializer_list<i64> shape) {
+  require_rows(x, name, shape);
+  require_float32(x, name, shape);
+}
+
 i64 check_layout(const Attention& call) {
   const i64 batch = call.q.size[0];
   const i64 sequences = call.cu_seqlens_q ? call.cu_seqlens_q.size[0] - 1 : batch;
@@ -153,6 +158,72 @@ void check(const Logprobs& call) {
                                   ", outside the vocabulary of " + std::to_string(vocabulary) +
                                   ". Replace padding and ignored labels, such as -100, by any real "
                                   "token, and mask the result.");
+}
+
+void check(const Division& division, i64 batch, i64 length) {
+  require(length <= kMostTokens, "a row may have at most 2**29 tokens. Split the input.");
+  const i64 sequences = division.cu_seqlens ? division.cu_seqlens.size[0] - 1 : batch;
+  if (division.cu_seqlens) {
+    require(batch == 1 && sequences >= 0, "cu_seqlens needs a batch of one, and a boundary");
+    require_indices(division.cu_seqlens, "cu_seqlens", {sequences + 1});
+  }
+  if (division.mask) require_flags(division.mask, "mask", {batch, length});
+  if (division.seq_idx) require_indices(division.seq_idx, "seq_idx", {batch, length});
+  if (division.slots) require_indices(division.slots, "slots", {sequences});
+  if (division.resumes) require_flags(division.resumes, "resumes", {sequences});
+}
+
+void check(const Scan& call, const Tensor& out, const Tensor& final) {
+  const auto [b, s, h, v] = call.v.size;
+  const i64 g = call.k.size[2], k = call.k.size[3];
+  require_rows(call.q, "q", {b, s, g, k});
+  require_rows(call.k, "k", {b, s, g, k});
+  require_rows(call.v, "v", {b, s, h, v});
+  require_rows(out, "out", {b, s, h, v});
+  require(h > 0 && g > 0 && h % g == 0, "k's heads must divide v's");
+  require(k > 0 && v > 0, "head dimensions must be at least 1");
+  require_float32_rows(call.g, "g", {b, s, h, call.g.size[3] == 1 ? 1 : k});
+  require_float32(call.beta, "beta", {b, s, h});
+  if (call.skip) require_float32(call.skip, "skip", {h});
+  const i64 states = call.initial ? call.initial.size[0] : final.size[0];
+  for (const Tensor* state : {&call.initial, &final})
+    if (*state) require_float32_rows(*state, "the state", {states, h, k, v});
+}
+
+void check(const Scan& call, const ScanGradients& grad) {
+  check(call, grad.out, grad.final);
+  check(call, grad.v, grad.initial);
+  require(bool(grad.initial) == bool(call.initial), "a state and its gradient go together");
+  const auto [b, s, h, decays] = call.g.size;
+  const i64 parts = grad.q.size[2];
+  require(parts > 0 && h % parts == 0 && parts % call.k.size[2] == 0,
+          "the gradients of q and k must be split evenly within groups");
+  require_float32_rows(grad.q, "the gradient of q", {b, s, parts, call.k.size[3]});
+  require_float32_rows(grad.k, "the gradient of k", {b, s, parts, call.k.size[3]});
+  require_float32_rows(grad.g, "the gradient of g", {b, s, h, decays});
+  require_float32(grad.beta, "the gradient of beta", {b, s, h});
+}
+
+void check(const Convolution& call, const Tensor& out, const Tensor& final) {
+  const i64 b = call.x.size[0], s = call.x.size[1], c = call.x.size[2], w = call.weight.size[0];
+  require_rows(call.x, "x", {b, s, c});
+  require_rows(out, "out", {b, s, c});
+  require_float32_rows(call.weight, "weight", {w, c});
+  if (call.bias) require_float32_rows(call.bias, "bias", {c});
+  require(c > 0 && w > 0 && call.kept >= w - 1 && call.kept <= kMostTokens,
+          "a convolution needs channels, weights, and a state that spans its window");
+  const i64 states = call.initial ? call.initial.size[0] : final.size[0];
+  for (const Tensor* state : {&call.initial, &final})
+    if (*state) require_rows(*state, "the state", {states, call.kept, c});
+}
+
+void check(const Convolution& call, const ConvolutionGradients& grad) {
+  check(call, grad.out, grad.final);
+  check(call, grad.x, grad.initial);
+  require(bool(grad.initial) == bool(call.initial), "a state and its gradient go together");
+  const i64 w = call.weight.size[0], c = call.weight.size[1];
+  require_float32_rows(grad.weight, "the gradient of weight", {w, c});
+  require_float32_rows(grad.bias, "the gradient of bias", {c});
 }
 
 }  // namespace attnpin

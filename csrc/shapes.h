@@ -19,5 +19,10 @@ void check(const Attention& call, const AttentionGradients& grad);
 void check(const Matmul& call);
 void check(const Norm& call);
 void check(const Logprobs& call);
+void check(const Division& division, i64 batch, i64 length);
+void check(const Scan& call, const Tensor& out, const Tensor& final);
+void check(const Scan& call, const ScanGradients& grad);
+void check(const Convolution& call, const Tensor& out, const Tensor& final);
+void check(const Convolution& call, const ConvolutionGradients& grad);
 
 }  // namespace attnpin

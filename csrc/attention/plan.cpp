@@ -1,17 +1,9 @@
 #include "plan.h"
 
-#include <sstream>
-#include <stdexcept>
+#include "../reject.h"
 
 namespace attnpin {
 namespace {
-
-template <class... Parts>
-[[noreturn]] void reject(const Parts&... parts) {
-  std::ostringstream message;
-  (message << ... << parts);
-  throw std::invalid_argument(message.str());
-}
 
 std::vector<i64> boundaries(const Tensor& given, char side, i64 rows, i64 longest) {
   std::vector<i64> ends(given.size[0]);
@@ -74,6 +66,7 @@ void Planner::add_packed(const Attention& call) {
 
 void Planner::add_batch(const Attention& call) {
   const i64 batch = call.q.size[0], queries = call.q.size[1];
+  if (queries == 0) return;  // no memory bounds the batch of an empty tensor
   // Sequences point into slots_, so it must never move.
   if (call.key_mask) slots_.reserve(batch * (queries + call.k.size[1]));
   for (i64 b = 0; b < batch; ++b) {

@@ -26,6 +26,7 @@ inline void row_sum(const Context& context, const Tensor& x, const Tensor& out) 
 }
 
 inline void norm(const Context& context, const Norm& arguments) {
+  if (arguments.x.size[1] == 0) return;  // however many rows there are
   each_row(context, arguments.x, [&](i64 r, const auto* row) {
     const Norm call = arguments;
     const i64 length = call.x.size[1];

@@ -12,6 +12,8 @@ from attnpin.ops.reductions import row_sum
 
 
 def _row_mean(x: Tensor) -> Tensor:
+    if x.shape[-1] == 0:  # no memory bounds the number of empty rows
+        return x
     return row_sum(x).unsqueeze(-1) / x.shape[-1]
 
 

@@ -12,10 +12,14 @@ def _shifted(x: Tensor) -> Tensor:
 
 
 def softmax(x: Tensor) -> Tensor:
+    if x.shape[-1] == 0:
+        return x.float()
     powers = elementwise("exp", _shifted(x))
     return divide(powers, row_sum(powers).unsqueeze(-1))
 
 
 def log_softmax(x: Tensor) -> Tensor:
+    if x.shape[-1] == 0:
+        return x.float()
     shifted = _shifted(x)
     return shifted - elementwise("log", row_sum(elementwise("exp", shifted))).unsqueeze(-1)

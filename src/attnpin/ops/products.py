@@ -20,8 +20,17 @@ def _as_rows(x: Tensor) -> Tensor:
 
 def column_sum(x: Tensor) -> Tensor:
     """The sum over all but the last dimension, in an order that threads don't change."""
+    if x.numel() == 0:  # no memory bounds the number of empty rows
+        return x.new_zeros(x.shape[-1])
     x_RN = _as_rows(x)
     return _linear(x.new_ones(x_RN.shape[0]), x_RN.t(), None)
+
+
+def for_each_token(weight_N: Tensor, like: Tensor) -> Tensor:
+    """`weight.expand_as(like)`, whose gradient threads don't change."""
+    if not (torch.is_grad_enabled() and weight_N.requires_grad):
+        return weight_N
+    return _repeat(weight_N, math.prod(like.shape[:-1])).view(like.shape)
 
 
 def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -63,6 +72,12 @@ _linear = operator(
     lambda x, weight, bias: x.new_empty((*x.shape[:-1], weight.shape[0])),
     _save_linear,
     _linear_backward,
+)
+_repeat = operator(
+    "repeat_rows(Tensor row, SymInt count) -> Tensor",
+    lambda row, count: row.repeat(count, 1),
+    lambda row, count: row.new_empty((count, row.shape[0])),
+    backward=lambda ctx, grad: (column_sum(grad), None),
 )
 _batched = operator(
     "batched_matmul(Tensor a, Tensor b) -> Tensor",

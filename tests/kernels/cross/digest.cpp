@@ -8,6 +8,7 @@
 
 #include "attention/plan.h"
 #include "isa.h"
+#include "recurrent/documents.h"
 #include "shapes.h"
 
 using namespace attnpin;
@@ -76,6 +77,59 @@ class Run {
     report("activation", {y, dx});
   }
 
+  void scan(bool delta, bool decay_by_channel) {
+    const i64 batch = 2, length = 90, heads = 4, rows = 37, columns = 43;
+    const i64 decays = decay_by_channel ? rows : 1;
+    const Scan call{random({batch, length, 2, rows}),
+                    random({batch, length, 2, rows}),
+                    random({batch, length, heads, columns}),
+                    with_sign(random({batch, length, heads, decays}, DType::f32), true),
+                    with_sign(random({batch, length, heads}, DType::f32), false),
+                    delta ? Tensor{} : random({heads}, DType::f32),
+                    random({batch, heads, rows, columns}, DType::f32),
+                    0.3f,
+                    delta,
+                    delta};
+    const Tensor out = zeros({batch, length, heads, columns}, dtype_);
+    const Tensor final = zeros({batch, heads, rows, columns});
+    const ScanGradients grad{random({batch, length, heads, columns}),
+                             random({batch, heads, rows, columns}, DType::f32),
+                             zeros({batch, length, 2, rows}),
+                             zeros({batch, length, 2, rows}),
+                             zeros({batch, length, heads, columns}, dtype_),
+                             zeros({batch, length, heads, decays}),
+                             zeros({batch, length, heads}),
+                             zeros({batch, heads, rows, columns})};
+    check(call, out, final), check(call, grad);
+    const DocumentList list({flags({batch, length})}, call.v, call.initial, final);
+    kernels_.scan(context_, call, list.documents(), out, final);
+    kernels_.scan_backward(context_, call, list.documents(), grad);
+    report("scan", {out, final, grad.q, grad.k, grad.v, grad.g, grad.beta, grad.initial});
+  }
+
+  void convolution(bool silu) {
+    const i64 batch = 2, length = 170, channels = 301, taps = 4;
+    const Convolution call{random({batch, length, channels}),
+                           random({taps, channels}, DType::f32),
+                           random({channels}, DType::f32),
+                           random({batch, taps, channels}),
+                           taps,
+                           silu};
+    const Tensor out = zeros({batch, length, channels}, dtype_);
+    const Tensor final = zeros({batch, taps, channels}, dtype_);
+    const ConvolutionGradients grad{random({batch, length, channels}),
+                                    random({batch, taps, channels}),
+                                    zeros({batch, length, channels}, dtype_),
+                                    zeros({taps, channels}),
+                                    zeros({channels}),
+                                    zeros({batch, taps, channels}, dtype_)};
+    check(call, out, final), check(call, grad);
+    const DocumentList list({flags({batch, length})}, call.x, call.initial, final);
+    kernels_.convolution(context_, call, list.documents(), out, final);
+    kernels_.convolution_backward(context_, call, list.documents(), grad);
+    report("convolution", {out, final, grad.x, grad.weight, grad.bias, grad.initial});
+  }
+
  private:
   static i64 bytes(const Tensor& x) { return x.size[0] * x.stride[0]; }
 
@@ -100,6 +154,17 @@ class Run {
       if (dtype == DType::bf16) bits >>= 16;
       if (dtype == DType::f16) bits = (next() & 0x8fffu) + (13u << 10);
       std::memcpy(x.data + at, &bits, width(dtype));
+    }
+    return x;
+  }
+
+  // Also a quarter of the size, which keeps a state bounded.
+  static Tensor with_sign(const Tensor& x, bool negative) {
+    for (i64 at = 0; at < bytes(x); at += 4) {
+      std::uint32_t bits;
+      std::memcpy(&bits, x.data + at, 4);
+      bits = ((bits & 0x7fffffffu) - (2u << 23)) | (negative ? 0x80000000u : 0);
+      std::memcpy(x.data + at, &bits, 4);
     }
     return x;
   }
@@ -140,5 +205,7 @@ int main() {
       run.rows();
       for (int kind = 0; kind <= int(Activation::softplus); ++kind)
         run.activation(Activation(kind));
+      run.scan(true, false), run.scan(true, true), run.scan(false, false);
+      run.convolution(false), run.convolution(true);
     }
 }

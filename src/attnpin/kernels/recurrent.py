@@ -1,0 +1,75 @@
+"""The kernels of layers that carry a state from token to token. Each device type has one module.
+
+The rules of `primitives` hold. A token's bits depend only on the tokens before it in its document,
+and on the state that they start from. Padding gets zeros, and is never read.
+
+B batch, S slots, N sequences, P a pool's states, H heads, G groups of heads that share q and k,
+K and V a state's rows and columns, C channels, W a convolution's width, L inputs in its state.
+"""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+
+class Division(NamedTuple):
+    """How `[B, S]` slots divide into sequences, and where their states are."""
+
+    mask_BS: Tensor | None = None  # false for padding
+    seq_idx_BS: Tensor | None = None  # the state starts again from zeros where this changes
+    cu_seqlens: Tensor | None = None  # for a batch of one. Without it, each row is a sequence.
+    slots_N: Tensor | None = None  # places in a pool. An empty sequence then has none.
+    resumes_N: Tensor | None = None  # false for a sequence that starts from zeros
+
+    def leaves_gaps(self) -> bool:
+        return self.mask_BS is not None or self.cu_seqlens is not None
+
+
+class Scan(NamedTuple):
+    """For each token: `S *= exp(g)`, `S += outer(k, beta * (v - r))`, `out = scale * q @ S`.
+
+    `r` is `k @ S` if `delta`, and otherwise zero. `skip * v` is added to the output.
+    """
+
+    q_BSGK: Tensor
+    k_BSGK: Tensor
+    v_BSHV: Tensor
+    g_BSHK: Tensor  # float32; its last dimension may be 1
+    beta_BSH: Tensor  # float32
+    skip_H: Tensor | None  # float32
+    initial_PHKV: Tensor | None  # float32, with contiguous rows
+    scale: float
+    normalize: bool  # q and k, to unit length
+    delta: bool
+
+
+class Convolution(NamedTuple):
+    x_BSC: Tensor
+    weight_CW: Tensor
+    bias_C: Tensor | None
+    initial_PLC: Tensor | None  # with contiguous rows
+    kept: int  # L, at least W - 1
+    silu: bool
+
+
+class Recurrences(Protocol):
+    """`final` is filled with the last states, and may be the initial ones' own tensor."""
+
+    def scan(self, call: Scan, division: Division, final: Tensor | None) -> Tensor: ...
+
+    def scan_gradients(
+        self, call: Scan, division: Division, dout: Tensor, dfinal: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+        """Those of q, k, v, g, beta and the initial state.
+
+        The first two are float32 `[B, S, G, parts, K]`, still to be summed over their parts.
+        """
+
+    def convolution(
+        self, call: Convolution, division: Division, final: Tensor | None
+    ) -> Tensor: ...
+
+    def convolution_gradients(
+        self, call: Convolution, division: Division, dout: Tensor, dfinal: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Those of x, the weight as float32 `[W, C]`, the bias as float32, and the state."""

@@ -1,0 +1,249 @@
+"""The gated delta rule and Mamba-2's scan: two settings of one recurrence.
+
+The shape legend is that of `attnpin.kernels.recurrent`.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnpin.kernels.operator import operator
+from attnpin.kernels.recurrent import Division, Scan
+from attnpin.ops import devices, sequences
+from attnpin.ops.activations import activation
+from attnpin.ops.products import column_sum, for_each_token
+from attnpin.ops.reductions import row_sum
+from attnpin.ops.sequences import DIVISION_SCHEMA, State, check_shape
+
+# A state of this many rows and columns still fits a processor's cache, or a GPU's registers.
+_WIDEST = 512
+_TENSORS = "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? skip, Tensor? initial"
+_INPUTS = f"{_TENSORS}, {DIVISION_SCHEMA}, float scale, bool normalize, bool delta"
+
+
+def _records(inputs: tuple[Any, ...]) -> tuple[Scan, Division]:
+    initial = None if inputs[6] is None else inputs[6].contiguous()
+    return Scan(*inputs[:6], initial, *inputs[10:13]), Division(*inputs[7:10])
+
+
+def _allocate_final(inputs: tuple[Any, ...]) -> Tensor:
+    """An operator can't return None, so what isn't wanted is an empty vector."""
+    _, k, v, g = inputs[:4]
+    count = sequences.count_sequences(v, inputs[9])
+    return g.new_empty((count, v.shape[2], k.shape[3], v.shape[3]) if inputs[13] else 0)
+
+
+def _forward(*inputs: Any) -> tuple[Tensor, Tensor]:
+    final = _allocate_final(inputs)
+    kernels = devices.recurrences(final)
+    return kernels.scan(*_records(inputs), final if inputs[13] else None), final
+
+
+def _sum_parts(parts: Tensor, like: Tensor) -> Tensor:
+    total, *others = parts.unbind(3)
+    for other in others:
+        total = total + other
+    return total.to(like.dtype)
+
+
+def _gradients(dout: Tensor, dfinal: Tensor | None, *inputs: Any) -> tuple[Tensor, ...]:
+    kernels = devices.recurrences(dout)
+    dq, dk, dv, dg, dbeta, dinitial = kernels.scan_gradients(*_records(inputs), dout, dfinal)
+    dinitial = dg.new_empty(0) if dinitial is None else dinitial
+    return _sum_parts(dq, inputs[0]), _sum_parts(dk, inputs[1]), dv, dg, dbeta, dinitial
+
+
+def _allocate_gradients(dout: Tensor, dfinal: Tensor | None, *inputs: Any) -> tuple[Tensor, ...]:
+    dinitial = inputs[3].new_empty(0 if inputs[6] is None else inputs[6].shape)
+    return (*(x.new_empty(x.shape) for x in inputs[:5]), dinitial)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:10])
+    ctx.settings, ctx.with_final = inputs[10:13], inputs[13]
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, dout: Tensor | None, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
+    tensors = ctx.saved_tensors
+    v, _, _, skip, initial, mask, _, cu_seqlens = tensors[2:]
+    dout = torch.zeros_like(v) if dout is None else dout
+    dfinal = dfinal if ctx.with_final else None
+    *gradients, dinitial = _scan_backward(dout, dfinal, *tensors, *ctx.settings)
+    dskip = None
+    if skip is not None and ctx.needs_input_grad[5]:
+        shares_BSH = row_sum(dout.float() * v.float())
+        dskip = column_sum(_without_padding(shares_BSH, Division(mask, None, cu_seqlens)))
+    return *gradients, dskip, None if initial is None else dinitial, *(None,) * 7
+
+
+_scan = operator(
+    f"scan({_INPUTS}, bool with_final) -> (Tensor, Tensor)",
+    _forward,
+    lambda *inputs: (inputs[2].new_empty(inputs[2].shape), _allocate_final(inputs)),
+    _save,
+    _backward,
+)
+_scan_backward = operator(
+    f"scan_backward(Tensor dout, Tensor? dfinal, {_INPUTS}) -> ({', '.join(['Tensor'] * 6)})",
+    _gradients,
+    _allocate_gradients,
+)
+
+
+def _without_padding(x_BSH: Tensor, division: Division) -> Tensor:
+    """Zeros there, so that a NaN in padding reaches no parameter's gradient."""
+    if division.mask_BS is not None:
+        x_BSH = torch.where(division.mask_BS[..., None], x_BSH, 0)
+    if division.cu_seqlens is not None:
+        slots_S = torch.arange(x_BSH.shape[1], device=x_BSH.device)
+        x_BSH = torch.where((slots_S < division.cu_seqlens[-1])[:, None], x_BSH, 0)
+    return x_BSH
+
+
+def _check_heads(named: dict[str, Tensor]) -> None:
+    """`named` holds the queries, keys and values, under the caller's names for them."""
+    for name, x in named.items():
+        devices.check_float(name, x)
+        if x.ndim != 4 or x.shape[2] == 0 or not 1 <= x.shape[3] <= _WIDEST:
+            raise ValueError(
+                f"{name} is {tuple(x.shape)}. Pass [batch, tokens, heads, dim], with at least one "
+                f"head and a dim from 1 to {_WIDEST}."
+            )
+    (q_name, q), (k_name, k), (v_name, v) = named.items()
+    check_shape(k_name, k, v, (*v.shape[:2], *k.shape[2:]), f"it has {v_name}'s batch and tokens")
+    check_shape(q_name, q, v, tuple(k.shape), f"the shape of {k_name}")
+    if v.shape[2] % k.shape[2]:
+        raise ValueError(
+            f"{v_name} has {v.shape[2]} heads and {k_name} has {k.shape[2]}, so they can't be "
+            "grouped evenly. Inputs are [batch, tokens, heads, dim]."
+        )
+
+
+def _per_head(name: str, x: Tensor, v: Tensor) -> Tensor:
+    devices.check_float(name, x)
+    check_shape(name, x, v, tuple(v.shape[:3]), "[batch, tokens, heads]")
+    return x.float()
+
+
+def _parameter(name: str, x: Tensor, v: Tensor) -> Tensor:
+    devices.check_float(name, x)
+    check_shape(name, x, v, (v.shape[2],), "one value for each head")
+    return x.float()
+
+
+def _check_float32(state: State) -> None:
+    states = sequences.states_in(state)
+    if states is not None and states.dtype != torch.float32:
+        raise TypeError(
+            f"state is {states.dtype}, which would round it between calls but not within one. "
+            "Keep it in float32."
+        )
+
+
+def _run(
+    tensors: tuple[Any, ...],
+    settings: tuple[float, bool, bool],
+    division: Division,
+    state: State,
+    return_state: bool,
+) -> tuple[Tensor, Tensor]:
+    def in_place(states: Tensor, pooled: Division) -> Tensor:
+        call = Scan._make((*tensors, states, *settings))
+        return devices.recurrences(states).scan(call, pooled, states)
+
+    def functional(initial: Tensor | None, with_final: bool) -> tuple[Tensor, Tensor]:
+        return _scan(*tensors, initial, *division[:3], *settings, with_final)
+
+    return sequences.carry(functional, in_place, tensors, division, state, return_state)
+
+
+def gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    scale: float | None = None,
+    normalize_qk: bool = False,
+    mask: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    state: State = None,
+    return_state: bool = False,
+) -> Any:
+    """For each token: `S *= exp(g)`, `S += outer(k, beta * (v - k @ S))`, `out = scale * q @ S`.
+
+    Args:
+        q, k: `[batch, tokens, key heads, K]`. Neighbouring value heads share a key head.
+        v: `[batch, tokens, heads, V]`. The output has its shape and dtype.
+        g: the decay's logarithm, `[batch, tokens, heads]` or `[batch, tokens, heads, K]`.
+        beta: `[batch, tokens, heads]`.
+        scale: `K ** -0.5` by default.
+        normalize_qk: first divide q and k by `sqrt(sum of squares + 1e-6)`.
+        mask: boolean `[batch, tokens]`. False slots act as if removed, and give zeros.
+        seq_idx: integer `[batch, tokens]`. The state starts again from zeros where it changes.
+        cu_seqlens: the boundaries of the sequences in a batch of one. Otherwise each row is one.
+        state: float32 `[sequences, heads, K, V]` to start from, or a `StatePool` of those.
+        return_state: return `(out, each sequence's last state)`.
+    """
+    _check_heads({"q": q, "k": k, "v": v})
+    devices.check_float("g", g)
+    if g.ndim == 4:
+        check_shape("g", g, v, (*v.shape[:3], k.shape[3]), "[batch, tokens, heads, K]")
+    g = g.float() if g.ndim == 4 else _per_head("g", g, v).unsqueeze(-1)
+    division = sequences.divide(v, mask, seq_idx, cu_seqlens)
+    _check_float32(state)
+    each = (v.shape[2], k.shape[3], v.shape[3])
+    sequences.check_state(state, v, division, each, "[sequences, heads, K, V]")
+    settings = (k.shape[3] ** -0.5 if scale is None else float(scale), bool(normalize_qk), True)
+    tensors = (q, k, v, g, _per_head("beta", beta, v), None)
+    out, final = _run(tensors, settings, division, state, return_state)
+    return (out, final) if return_state else out
+
+
+def mamba2_scan(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    *,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    mask: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    state: State = None,
+    return_state: bool = False,
+) -> Any:
+    """For each token: `S = exp(dt * A) * S + outer(dt * x, B)`, `out = S @ C + D * x`.
+
+    Args:
+        x: `[batch, tokens, heads, dim]`. The output has its shape and dtype.
+        dt: `[batch, tokens, heads]`. It gets `dt_bias`, then softplus, then `dt_limit`.
+        A, D, dt_bias: `[heads]`.
+        B, C: `[batch, tokens, groups, state size]`. Neighbouring heads share a group.
+        state: float32 `[sequences, heads, dim, state size]`, or a `StatePool` of those.
+
+    The other arguments are those of `gated_delta_rule`.
+    """
+    _check_heads({"C": C, "B": B, "x": x})
+    division = sequences.divide(x, mask, seq_idx, cu_seqlens)
+    _check_float32(state)
+    each = (x.shape[2], x.shape[3], B.shape[3])
+    sequences.check_state(state, x, division, each, "[sequences, heads, dim, state size]")
+    dt = _without_padding(_per_head("dt", dt, x), division)
+    if dt_bias is not None:
+        dt = dt + for_each_token(_parameter("dt_bias", dt_bias, x), dt)
+    dt = (activation(dt, "softplus") if dt_softplus else dt).clamp(dt_limit[0], dt_limit[1])
+    g = dt * for_each_token(_parameter("A", A, x), dt)
+    tensors = (C, B, x, g.unsqueeze(-1), dt, None if D is None else _parameter("D", D, x))
+    state = sequences.transposed(state)
+    out, final = _run(tensors, (1.0, False, False), division, state, return_state)
+    return (out, final.mT) if return_state else out
