@@ -114,5 +114,5 @@ def _gist(outcome: Outcome) -> str:
     text = re.sub(r"^\w+Error: ", "", outcome.cause)
     text = re.sub(r"^([\w.]+ \(\w+\)|The model \(\w+\)|[A-Za-z]\w*[A-Z][\w.]*(\(\))?) ", "", text)
     text = re.sub(r"\bcalls (\w+)\(.*", r"calls `\1`", text)
-    text = re.sub(r" by \d\.\de[-+]\d+.*| but it was not found.*", "", text)
+    text = re.sub(r" by \d\.\de[-+]\d+.*| but it was not found.*| <class .*", "", text)
     return re.split(r"[.,:;] |\.$", text)[0].replace("|", r"\|")
