@@ -1,13 +1,10 @@
-"""Layers that mix tokens without attention."""
+"""Layers that mix tokens without attention: gated delta nets, Mamba-2 and short convolutions.
 
-from torch import nn
+In transformers, such a layer does its mixing through a few helper functions, and all else one token
+at a time. Its stand-in runs the layer's own code under the guard, with our operators as helpers.
+"""
 
-from attnpin.invariance.forwards import Forward
+from attnpin.hf.mixers.stand_in import forward_for, state_shapes
+from attnpin.hf.mixers.states import MixerStates
 
-# Each takes a module and its name, and gives a stand-in if the module is of its kind.
-KINDS: tuple[object, ...] = ()
-
-
-def forward_for(module: nn.Module, name: str) -> Forward | None:
-    """The invariant stand-in for a mixer of a known kind."""
-    return next(filter(None, (kind(module, name) for kind in KINDS)), None)  # type: ignore[operator]
+__all__ = ["MixerStates", "forward_for", "state_shapes"]
