@@ -22,6 +22,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import attnpin
+from attnpin.parity.digests import weights_of
 from attnpin.rl import scoring
 
 FOLDER = Path(sys.argv[1])
@@ -67,7 +68,7 @@ def whole(tensor):
 
 def trains_as_one_process_does(wrap, lora):
     alone, model = build(lora), wrap(build(lora))
-    attnpin.check_ranks(model)
+    attnpin.check_ranks(model, weights=True)
     pairs = list(zip(alone.parameters(), model.parameters(), strict=True))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     earlier = None
@@ -99,6 +100,7 @@ def fsdp_mixed_precision():
     assert torch.equal(scored(model, drawn), drawn.logprobs)
     attnpin.write_lock(model, FOLDER / "fsdp.lock")
     attnpin.pin(sampler, lock=FOLDER / "fsdp.lock")
+    assert weights_of(model) == weights_of(sampler)
     assert all(hasattr(parameter, "full_tensor") for parameter in model.parameters())
 
 
@@ -134,9 +136,9 @@ def tensor_parallel():
 
 
 def odd_ranks_are_named():
-    def fails(model, words):
+    def fails(model, words, **keywords):
         with pytest.raises(attnpin.InvarianceError, match=words):
-            attnpin.check_ranks(model)
+            attnpin.check_ranks(model, **keywords)
 
     with mock.patch.dict(os.environ, ATTNPIN_EXCLUDE="native" * RANK):
         model = attnpin.pin(tiny())
@@ -145,6 +147,19 @@ def odd_ranks_are_named():
     fails(tiny() if RANK else pinned(), "rank 1 can't say: This LlamaForCausalLM is not pinned")
     fails(attnpin.Attention(("native", "reference")[RANK]), r'\["reference"\] on rank 1')
     attnpin.check_ranks(attnpin.Attention("native"))
+    fails(pinned(rope_theta=1e4 + RANK), "rope_theta: 10000 on rank 0; 10001 on rank 1")
+    attnpin.check_ranks(with_lora(pinned(use_cache=False)) if RANK else pinned())
+    rounded = pinned()
+    rounded.model.rotary_emb.to((torch.float32, torch.bfloat16)[RANK])
+    fails(rounded, r"buffers\.model\.rotary_emb\.inv_freq: \w+ on rank 0")
+    moved = pinned()
+    moved.model.norm.weight.data[-1] += RANK
+    attnpin.check_ranks(moved)
+    fails(moved, r"tensors\.\n  weights\.model\.norm\.weight: .* rank 1\nLoad", weights=True)
+    fails(moved, "weights: false on rank 0; true on rank 1", weights=bool(RANK))
+    fails(with_lora(pinned(), lora_alpha=4 + RANK), r"scaling: \[1.0\] on rank 0", weights=True)
+    shards = sharded(pinned())
+    fails(attnpin.unpin(shards) if RANK else shards, "rank 1 can't say", weights=True)
     attnpin.check_ranks(model, distributed.new_group([1]))
 
 

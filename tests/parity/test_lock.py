@@ -1,6 +1,8 @@
 import hashlib
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,6 +32,14 @@ def saved(tmp_path_factory):
     return folder
 
 
+def by_formula():
+    model = tiny("gpt2", activation_function="relu")
+    for parameter in model.parameters():
+        counts = torch.arange(parameter.numel()).view_as(parameter)
+        parameter.data.copy_((counts * 7919 % 251 - 125) / 512)
+    return model
+
+
 def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
@@ -46,6 +56,105 @@ def test_a_version_1_file_is_read_and_written_back_byte_for_byte(tmp_path):
     assert lock[2:7] == ("native", "numerics 1", "bfloat16", "cpu", 1)
     lock_file.write(lock, tmp_path / "again")
     assert (tmp_path / "again").read_bytes() == VERSION_1.read_bytes()
+
+
+@pytest.mark.parametrize("stored", ["version-1-gpt2.lock", "version-2-gpt2.lock"])
+def test_a_file_that_an_earlier_release_wrote_still_checks(stored, tmp_path):
+    """The model needs no random generator and none of torch's approximations."""
+    path = tmp_path / stored
+    path.write_bytes((Path(__file__).parent / stored).read_bytes())
+    edit(path, torch_version=torch.__version__, transformers_version=transformers.__version__)
+    assert policy_of(attnpin.pin(by_formula(), lock=path)).invariant
+    other = by_formula()
+    other.transformer.ln_f.bias.data[0] += 1
+    with pytest.raises(attnpin.InvarianceError, match="probe_sha256"):
+        attnpin.pin(other, lock=path)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "line"),
+    [
+        ("mistral", {"sliding_window": 101}, "settings.sliding_window: 100 in the lock, 101 here"),
+        ("mistral", {"sliding_window": None}, "settings.sliding_window: 100 in the lock, absent"),
+        ("gemma3_text", {"final_logit_softcapping": 1e30}, "final_logit_softcapping: absent in"),
+        ("llama", {"rope_theta": 10001.0}, "rope_parameters.rope_theta: 10000 in the lock, 10001"),
+    ],
+)
+def test_a_setting_is_named_even_if_the_fingerprint_misses_it(tmp_path, family, changes, line):
+    attnpin.write_lock(pinned(family, sliding_window=100), tmp_path / "run.lock")
+    with pytest.raises(attnpin.InvarianceError, match=line):
+        attnpin.pin(tiny(family, **{"sliding_window": 100, **changes}), lock=tmp_path / "run.lock")
+
+
+def test_a_buffer_is_named_even_if_the_fingerprint_misses_it(tmp_path):
+    attnpin.write_lock(pinned(dtype=torch.bfloat16), tmp_path / "run.lock")
+    model = tiny(dtype=torch.bfloat16)
+    rotary = model.model.rotary_emb.float()
+    attnpin.pin(model, lock=tmp_path / "run.lock")
+    rotary.inv_freq[-1] = rotary.inv_freq[-1].nextafter(torch.tensor(1.0))
+    with pytest.raises(attnpin.InvarianceError, match=r"model\.rotary_emb\.inv_freq:") as error:
+        attnpin.pin(model, lock=tmp_path / "run.lock")
+    assert "probe_sha256" not in str(error.value)
+
+
+@pytest.mark.exhaustive
+def test_frequencies_that_another_instruction_set_rounds_differently(tmp_path):
+    rotary = {"rope_type": "default", "rope_theta": 150000.0}
+    if torch.backends.cpu.get_cpu_capability() != "AVX2":
+        pytest.skip("seen between AVX2 and plain code")
+    tiny(head_dim=64, rope_parameters=rotary).save_pretrained(tmp_path)
+    run(tmp_path, "-o", tmp_path / "run.lock", "--dtype", "bf16", "--device", "cpu")
+    checked = subprocess.run(
+        [sys.executable, "-m", "attnpin", "lock", "--check", tmp_path / "run.lock"],
+        env=os.environ | {"ATEN_CPU_CAPABILITY": "default"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert checked.returncode == 1
+    assert "buffers.model.rotary_emb.inv_freq:" in checked.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
+def test_what_only_a_trainer_changes_does_not_count(tmp_path, family):
+    trainer = tiny(family, attention_dropout=0.1, use_cache=False, output_router_logits=True)
+    trainer.config.update({"eos_token_id": 5, "pad_token_id": 5, "router_aux_loss_coef": 0.5})
+    trainer.config.name_or_path = "runs/7"
+    trainer.activation_checkpointing_enable()
+    trainer = with_lora(trainer, init_lora_weights=True, target_modules=["q_proj", "embed_tokens"])
+    attnpin.write_lock(attnpin.pin(trainer, INVARIANT).train(), tmp_path / "run.lock")
+    tiny(family).save_pretrained(tmp_path)
+    sampler = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert policy_of(attnpin.pin(sampler, lock=tmp_path / "run.lock")).invariant
+
+
+def test_settings_survive_the_file(tmp_path):
+    odd = {
+        "limits": (0.0, float("inf")),
+        "names": {f"w{n}": n for n in range(300)},
+        "é": {1: 2.5},
+    }
+    attnpin.write_lock(pinned(**odd), tmp_path / "run.lock")
+    json.loads((tmp_path / "run.lock").read_text(), parse_constant=pytest.fail)
+    assert policy_of(attnpin.pin(tiny(**odd), lock=tmp_path / "run.lock")).invariant
+    odd["names"]["w7"] = 8
+    with pytest.raises(attnpin.InvarianceError, match=r"settings\.names: sha256"):
+        attnpin.pin(tiny(**odd), lock=tmp_path / "run.lock")
+
+
+def test_a_float32_head_is_named(tmp_path):
+    model = pinned(dtype=torch.bfloat16)
+    model.lm_head.float()
+    attnpin.write_lock(model, tmp_path / "run.lock")
+    with pytest.raises(attnpin.InvarianceError, match="float32_head: true in the lock, absent"):
+        attnpin.pin(tiny(dtype=torch.bfloat16), lock=tmp_path / "run.lock")
+
+
+def test_a_module_of_ones_own_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="Attention, which holds no transformers model"):
+        attnpin.write_lock(attnpin.Attention("native"), tmp_path / "run.lock")
 
 
 def test_the_probe_is_the_documented_one(path):
@@ -128,7 +237,14 @@ def test_every_truncation_is_called_that(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ('"format_version": 1', '"format_version": 2', "version 2, which is newer.*Upgrade"),
+        ('"format_version": 1', '"format_version": 3', "version 3, which is newer.*Upgrade"),
+        ('"format_version": 1', '"format_version": 2', 'no "settings" field'),
+        ('"format_version": 1', '"format_version": 2, "settings": {"a": {}}', '"settings" as'),
+        (
+            '"format_version": 1',
+            '"format_version": 2, "settings": {}, "buffers": {"a": 1}',
+            '"buffers" as',
+        ),
         ('"format_version": 1', '"format_version": true', '"format_version" as true'),
         ("attnpin lock", "poetry", "not one of attnpin's"),
         ('"dtype"', '"dtpe"', 'no "dtype" field'),
@@ -190,6 +306,13 @@ def test_the_command_writes_and_checks(saved, tmp_path, monkeypatch):
     failed = run("--check", path, "--backend", "flash3", "--json")
     assert failed.exit_code == 1
     assert [one["field"] for one in json.loads(failed.stdout)["differences"]] == ["backend"]
+
+
+def test_the_command_checks_a_version_1_file_and_says_what_it_lacks(saved, path):
+    edit(path, format_version=1, settings="a note", buffers=None)
+    checked = run("--check", path, saved)
+    assert checked.exit_code == 0
+    assert "Write it again to cover settings and buffers" in checked.stdout
 
 
 def test_the_command_checks_a_lock_from_python_against_a_saved_copy(saved, path):

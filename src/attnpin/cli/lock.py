@@ -58,10 +58,16 @@ def lock(
         echo(one_line(f"Wrote {output}: {_summary(made)}."))
 
 
-def _lock_for(name: str, dtype: torch.dtype, device: str, policy: Policy) -> Lock:
+def _lock_for(
+    name: str,
+    dtype: torch.dtype,
+    device: str,
+    policy: Policy,
+    version: int = lock_file.FORMAT_VERSION,
+) -> Lock:
     import_module("attnpin.hf")  # says what to install
     import_module("transformers").utils.logging.disable_progress_bar()
-    return lock_of(attnpin.pin(loading.load_model(name, dtype, device), policy), name)
+    return lock_of(attnpin.pin(loading.load_model(name, dtype, device), policy), name, version)
 
 
 def _policy(locked: Policy, backend: str | None, invariant: bool | None) -> Policy:
@@ -84,7 +90,8 @@ def _check(
         )
     device = parse_device(device or ("cpu" if locked.device == "cpu" else None))
     try:
-        return differences(locked, _lock_for(name, _dtype(dtype, locked), device, policy))
+        found = _lock_for(name, _dtype(dtype, locked), device, policy, locked.version)
+        return differences(locked, found)
     except BackendError as error:  # the check has failed; nobody has made a mistake
         return [Difference("backend", locked.backend, f"none ({error})")]
 
@@ -107,6 +114,8 @@ def _print_check(locked: Lock, found: list[Difference], path: Path, as_json: boo
         for _, written_for, this in found:
             echo(one_line(f"The lock was written for {written_for}; this is {this}."))
         echo(one_line(f"OK: every field of {path} matches: {_summary(locked)}."))
+        if locked.version == 1:
+            echo("It has format version 1. Write it again to cover settings and buffers too.")
     else:
         echo(f"FAILED: {describe(found, locked, path)}")
     if not ok:
@@ -115,6 +124,5 @@ def _print_check(locked: Lock, found: list[Difference], path: Path, as_json: boo
 
 def _summary(made: Lock) -> str:
     promise = "invariant" if made.policy.invariant else "not invariant"
-    return (
-        f"{made.backend}, {promise}, {made.dtype} on {made.device}, probe {made.probe_sha256[:12]}"
-    )
+    fingerprint = made.probe_sha256[:12]
+    return f"{made.backend}, {promise}, {made.dtype} on {made.device}, fingerprint {fingerprint}"

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 _GENERATE = "_attnpin_generate"
 # The attributes in which torch.compile, FSDP1 and activation checkpointing keep what they wrap.
@@ -34,6 +34,12 @@ def unwrap(model: nn.Module) -> Any:
     return model if inner is None else unwrap(inner)
 
 
+def plain_name(name: str) -> str:
+    """A module's or a tensor's dotted name, as it would be if no layer were wrapped."""
+    wrapping = ("", *_WRAPPED, "base_layer", "original_module")
+    return ".".join(part for part in name.split(".") if part not in wrapping)
+
+
 def path_to(model: nn.Module, target: nn.Module) -> list[nn.Module]:
     """Every module from `model` down to `target`, both included."""
     name = next(name for name, module in nn.Module.named_modules(model) if module is target)
@@ -54,6 +60,11 @@ def without_ddp(model: nn.Module) -> Any:
 def is_unit(module: nn.Module) -> bool:
     """Whether `fully_shard` was called on it. A build of torch may have no such function."""
     return hasattr(type(module), "unshard")
+
+
+def is_flattened(parameter: Tensor) -> bool:
+    """Whether FSDP1 or DeepSpeed keeps only a piece of it here, outside its module's forward."""
+    return hasattr(parameter, "ds_id") or hasattr(parameter, "_fsdp_flattened")
 
 
 def gathered_dtype(model: nn.Module) -> torch.dtype | None:

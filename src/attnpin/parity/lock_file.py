@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from attnpin.records.policy import Policy, canonical
 
 FORMAT = "attnpin lock"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PathLike = str | os.PathLike[str]
 
 _LARGEST = 2**20  # bytes; anything larger is some other file, perhaps the weights
@@ -33,10 +33,18 @@ class Lock(NamedTuple):
     torch_version: str
     transformers_version: str
     probe_sha256: str
+    # None in version 1.
+    settings: dict[str, Any] | None = None
+    buffers: dict[str, str] | None = None
+
+    @property
+    def version(self) -> int:
+        return 1 if self.settings is None else 2
 
     def as_json(self) -> dict[str, Any]:
-        fields = self._asdict() | {"policy": policy_as_json(self.policy)}
-        return {"format": FORMAT, "format_version": FORMAT_VERSION, **fields}
+        fields = {name: getattr(self, name) for name in _FIELDS[self.version]}
+        fields["policy"] = policy_as_json(self.policy)
+        return {"format": FORMAT, "format_version": self.version, **fields}
 
 
 def policy_as_json(policy: Policy) -> dict[str, Any]:
@@ -61,9 +69,10 @@ _NAMES = _Kind(
     "a list of backend names",
     lambda value: isinstance(value, list) and all(map(_TEXT.accepts, value)),
 )
-_FIELDS = {
+_OBJECT = _Kind("an object", lambda value: isinstance(value, dict))
+_VERSION_1 = {
     "model": _TEXT_OR_NULL,
-    "policy": _Kind("an object", lambda value: isinstance(value, dict)),
+    "policy": _OBJECT,
     "backend": _TEXT,
     "backend_version": _TEXT_OR_NULL,
     "dtype": _TEXT,
@@ -76,6 +85,20 @@ _FIELDS = {
         lambda value: isinstance(value, str) and re.fullmatch("[0-9a-f]{64}", value),
     ),
 }
+_SETTINGS = _Kind(
+    "an object that holds no other",
+    lambda value: isinstance(value, dict) and not any(map(_OBJECT.accepts, value.values())),
+)
+_DIGESTS = _Kind(
+    "an object that gives each name 16 lower-case hexadecimal digits",
+    lambda value: (
+        isinstance(value, dict)
+        and all(
+            isinstance(one, str) and re.fullmatch("[0-9a-f]{16}", one) for one in value.values()
+        )
+    ),
+)
+_FIELDS = {1: _VERSION_1, 2: {**_VERSION_1, "settings": _SETTINGS, "buffers": _DIGESTS}}
 _POLICY = {"backend": _NAMES, "exclude": _NAMES, "deterministic": _SWITCH, "invariant": _SWITCH}
 
 
@@ -90,6 +113,8 @@ def read(path: PathLike) -> Lock:
         return _parse(_decode(data))
     except ValueError as error:
         raise ValueError(f"The lock file {path} {error}") from None
+    except RecursionError:
+        raise ValueError(f"The lock file {path} is nested too deeply to be one.") from None
 
 
 def write(lock: Lock, path: PathLike) -> None:
@@ -123,7 +148,7 @@ def destination(path: PathLike) -> Path:
 def _as_path(path: PathLike) -> Path:
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"The lock file is given as {path!r}. Pass its path.")
-    return Path(path).expanduser()
+    return Path(os.path.expanduser(path))  # pathlib's raises for an unknown user
 
 
 def _decode(data: bytes) -> Any:
@@ -144,8 +169,6 @@ def _decode(data: bytes) -> Any:
             f"{'is truncated, and so ' if opened else 'is '}not valid JSON (line {error.lineno}, "
             f"column {error.colno}: {error.msg}). {_REWRITE}"
         ) from None
-    except RecursionError:
-        raise ValueError("is nested too deeply to be one. Check the path.") from None
 
 
 def _number(text: str) -> float:
@@ -157,7 +180,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, value in pairs:
         if fields.setdefault(name, value) != value:
-            raise ValueError(f'gives "{name}" two values, as a bad merge would. {_REWRITE}')
+            raise ValueError(
+                f"gives {json.dumps(name)} two values, as a bad merge would. {_REWRITE}"
+            )
     return fields
 
 
@@ -172,7 +197,7 @@ def _parse(content: Any) -> Lock:
             f"has format version {version}, which is newer than this attnpin can read "
             f"({FORMAT_VERSION}). Upgrade attnpin."
         )
-    fields = _take(content, _FIELDS)
+    fields = _take(content, _FIELDS[version])
     said = _take(fields["policy"], _POLICY, "policy.")
     try:
         fields["policy"] = Policy(**said)

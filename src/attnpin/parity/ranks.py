@@ -1,31 +1,45 @@
-"""`check_ranks`: did every rank end up with the same kernels?"""
+"""`check_ranks`: did every rank end up with the same model, run the same way?"""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from torch import distributed, nn
 
+from attnpin.backends.limits import show
 from attnpin.backends.registry import BACKENDS
 from attnpin.dispatch.api import Attention
 from attnpin.dispatch.environment import Resolved
 from attnpin.dispatch.machines import installation
+from attnpin.distributed.wrappers import compute_dtype
+from attnpin.parity import digests, settings
 from attnpin.parity.lock_file import policy_as_json
-from attnpin.parity.setup import flatten, machine_of, setup_of
+from attnpin.parity.setup import (
+    flatten,
+    machine_of,
+    not_pinned,
+    pinned_policy,
+    setup_of,
+    shortened,
+    transformers_model,
+)
 from attnpin.records.errors import InvarianceError
 from attnpin.records.names import AUTO, members
 
 _PROBLEM = "problem"
 
 
-def check_ranks(model: nn.Module, group: Any = None) -> None:
+def check_ranks(model: nn.Module, group: Any = None, *, weights: bool = False) -> None:
     """Raise `InvarianceError` on every rank, naming the odd ones, unless all have the same setup.
 
-    That is the policy, the backend and its version, dtype, device model, and the numerics, torch
-    and transformers versions. Weights are not compared. Every rank of `group` must call this.
+    That is the policy, the backend and its version, dtype, device model, the numerics, torch and
+    transformers versions, and a pinned model's settings and buffers. Every rank of `group` must
+    call this.
 
     Args:
-        model: a pinned transformers model, or any model that holds `attnpin.Attention` modules.
+        model: a pinned model, or any model that holds `attnpin.Attention` modules.
         group: a process group; by default, all ranks.
+        weights: compare every parameter too. Sharded ones are gathered, one at a time.
     """
     if not (distributed.is_available() and distributed.is_initialized()):
         if os.environ.get("WORLD_SIZE", "1").strip() not in ("", "1"):
@@ -33,19 +47,26 @@ def check_ranks(model: nn.Module, group: Any = None) -> None:
                 f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but there is no process group yet. "
                 "Call torch.distributed.init_process_group before check_ranks."
             )
-        _report(model)  # one process agrees with itself, if it is pinned
+        _report(model, weights)  # one process agrees with itself, if it is pinned
         return
     if distributed.get_rank(group) < 0:
         return  # as with torch's own collectives, ranks outside the group have nothing to do
+    remedy = "Give every rank the same policy, config, environment, packages and hardware."
+    _compare(lambda: _report(model, weights), group, "kernels or settings", remedy)
+    # Only now is it safe to gather: the ranks have agreed on what is sharded.
+    remedy = "Load the same checkpoint in the same way on every rank, or broadcast one rank's."
+    _compare(lambda: _tensors(model, weights), group, "tensors", remedy)
+
+
+def _compare(report: Callable[[], dict[str, str]], group: Any, what: str, remedy: str) -> None:
     try:
-        mine = _report(model)
+        mine = report()
     except Exception as error:  # raising now would leave the other ranks waiting
         mine = {_PROBLEM: str(error)}
     everyone: list[Any] = [None] * distributed.get_world_size(group)
     distributed.all_gather_object(everyone, (distributed.get_rank(), mine), group=group)
-    if lines := disagreements(dict(everyone)):
-        remedy = "Give every rank the same policy, environment variables, packages and hardware."
-        raise InvarianceError("\n".join(["The ranks don't have the same kernels.", *lines, remedy]))
+    if lines := shortened(disagreements(dict(everyone))):
+        raise InvarianceError("\n".join([f"The ranks don't have the same {what}.", *lines, remedy]))
 
 
 def disagreements(reports: dict[int, dict[str, str]]) -> list[str]:
@@ -76,19 +97,39 @@ def _named(ranks: list[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(runs)}"
 
 
-def _report(model: nn.Module) -> dict[str, str]:
+def _report(model: nn.Module, weights: bool) -> dict[str, str]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module.")
-    own = {module.resolved for module in model.modules() if isinstance(module, Attention)}
-    if own:
-        # Which backend runs follows from each call, given these.
-        ordered = sorted(own, key=repr)
-        policies = {f"policy{f' {n + 1}' * (n > 0)}": _policy(p) for n, p in enumerate(ordered)}
-        return flatten({**policies, "installed": _installed(own), **machine_of(model)})
-    setup = setup_of(model)
-    from attnpin.hf.state import policy_of
+    pinned = pinned_policy(model)
+    if pinned is not None and transformers_model(model) is not None:
+        setup = setup_of(model) | {"policy": _policy(pinned)}
+    else:
+        setup = _setup_of_any(model, pinned)
+    sharded = digests.sharded_names(model, weights) if weights or pinned else []
+    asked = {"weights": bool(weights), "gathered": dict.fromkeys(sharded, "sharded")}
+    return flatten({**setup, **asked})
 
-    return flatten(setup | {"policy": _policy(policy_of(model))})  # type: ignore[arg-type]
+
+def _setup_of_any(model: nn.Module, pinned: Resolved | None) -> dict[str, Any]:
+    own = {module.resolved for module in model.modules() if isinstance(module, Attention)}
+    if pinned is not None:
+        own.add(pinned)
+    if not own:
+        raise not_pinned(model)
+    # Which backend runs follows from each call, given these.
+    ordered = sorted(own, key=repr)
+    policies = {f"policy{f' {n + 1}' * (n > 0)}": _policy(p) for n, p in enumerate(ordered)}
+    setup = {**policies, "installed": _installed(own), **machine_of(model)}
+    if pinned is None:  # it may be one stage of a pipeline, with layers of its own
+        return setup
+    if any(p.is_floating_point() for p in model.parameters()):
+        setup["dtype"] = show(compute_dtype(model))
+    return setup | {"settings": settings.from_modules(model)}
+
+
+def _tensors(model: nn.Module, weights: bool) -> dict[str, str]:
+    buffers = digests.buffers_of(model) if weights or pinned_policy(model) else {}
+    return flatten({"buffers": buffers, "weights": digests.weights_of(model) if weights else {}})
 
 
 def _policy(policy: Resolved) -> dict[str, Any]:

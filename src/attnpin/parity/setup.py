@@ -1,7 +1,7 @@
 """What decides a pinned model's bits, apart from its weights, as plain values by name."""
 
 import json
-from importlib import import_module
+import sys
 from typing import Any
 
 import torch
@@ -9,27 +9,52 @@ from torch import nn
 
 from attnpin.backends.limits import show
 from attnpin.backends.registry import BACKENDS
+from attnpin.dispatch.environment import Resolved
 from attnpin.dispatch.machines import device_record, installation
+from attnpin.distributed.wrappers import compute_dtype, unwrap
+from attnpin.invariance.forwards import forward_of
 from attnpin.kernels import numerics_version
+from attnpin.parity import settings
+
+_MOST_LINES = 12
+
+
+def pinned_policy(model: nn.Module) -> Resolved | None:
+    """Of any module, with or without transformers."""
+    pin = getattr(forward_of(unwrap(model)), "pin", None)
+    return None if pin is None else pin.policy
+
+
+def transformers_model(model: nn.Module) -> Any:
+    """The first in `model`, if it has one."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    kind = () if modeling is None else modeling.PreTrainedModel
+    return next((module for module in model.modules() if isinstance(module, kind)), None)
+
+
+def not_pinned(model: nn.Module) -> ValueError:
+    return ValueError(f"This {type(model).__name__} is not pinned. Call attnpin.pin first.")
 
 
 def setup_of(model: nn.Module) -> dict[str, Any]:
-    """Under the lock file's field names. Runs no forward pass, and talks to no other rank."""
-    from attnpin.distributed.wrappers import compute_dtype
-    from attnpin.hf.state import backend_of, policy_of
+    """A transformers model's, as a lock file names it. Runs no pass, and talks to no other rank."""
+    from attnpin.hf.state import backend_of
+    from attnpin.rl.precision import has_float32_head
 
-    policy = policy_of(model)
+    policy, subject = pinned_policy(model), transformers_model(model)
     if policy is None:
-        raise ValueError(f"This {type(model).__name__} is not pinned. Call attnpin.pin first.")
+        raise not_pinned(model)
     dtype = compute_dtype(model)
     backend = backend_of(model, dtype)
+    head = {"float32_head": True} if has_float32_head(subject) else {}
     return {
         "policy": policy.policy,
         "backend": backend,
         "backend_version": installation(BACKENDS[backend]).version,
         "dtype": show(dtype),
         **machine_of(model),
-        "transformers_version": import_module("transformers").__version__,
+        "transformers_version": sys.modules["transformers"].__version__,
+        "settings": settings.from_config(subject.config) | head,
     }
 
 
@@ -38,7 +63,7 @@ def machine_of(model: nn.Module) -> dict[str, Any]:
     device = device_record(torch.get_default_device() if weight is None else weight.device)
     return {
         "device": f"{device.type} {device.name}".strip(),
-        "numerics_version": numerics_version(device.type),
+        "numerics_version": numerics_version("cuda" if device.type == "cuda" else "cpu"),
         "torch_version": str(torch.__version__),
     }
 
@@ -50,5 +75,14 @@ def flatten(fields: dict[str, Any]) -> dict[str, str]:
         if isinstance(value, dict):
             flat |= flatten({f"{name}.{key}": inner for key, inner in value.items()})
         else:
-            flat[name] = value if isinstance(value, str) else json.dumps(value)
+            plain = isinstance(value, str) and value.isprintable()
+            flat[name if name.isprintable() else ascii(name)] = (
+                value if plain else json.dumps(value)
+            )
     return flat
+
+
+def shortened(lines: list[str]) -> list[str]:
+    """Two unrelated models differ in hundreds of fields."""
+    spare = len(lines) - _MOST_LINES
+    return lines if spare <= 1 else [*lines[:_MOST_LINES], f"  and {spare} more"]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from attnpin.distributed.wrappers import (
+    is_flattened,
     is_unit,
     path_to,
     shallow_copy,
@@ -34,9 +35,7 @@ class Head:
     def talks_to_other_ranks(self) -> bool:
         """If so it must run once a pass, since ranks have different numbers of chunks."""
         inner = list(self.layer.modules())[1:]
-        return any(map(is_unit, inner)) or any(
-            hasattr(p, "ds_id") or hasattr(p, "_fsdp_flattened") for p in self.layer.parameters()
-        )
+        return any(map(is_unit, inner)) or any(map(is_flattened, self.layer.parameters()))
 
     def __call__(self, hidden_RH: Tensor) -> Tensor:
         """`[R, V]`. Any FSDP2 units must have been gathered."""
