@@ -2,6 +2,13 @@ import os
 
 # Read when huggingface_hub is imported; TRL's trainers would otherwise report their use.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+# TRL imports vLLM, which would report its use too, and look for this machine's public address.
+os.environ.update(
+    dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK"), "1"),
+    **dict.fromkeys(("VLLM_HOST_IP", "VLLM_LOOPBACK_IP", "MASTER_ADDR"), "127.0.0.1"),
+    GLOO_SOCKET_IFNAME="lo",
+    VLLM_CPU_OMP_THREADS_BIND="nobind",
+)
 
 import pytest
 import torch

@@ -12,25 +12,27 @@ from attnpin.records.errors import BackendError, InvarianceError
 from attnpin.records.policy import Policy
 
 if TYPE_CHECKING:
-    from attnpin.integrations.transformers import compile as compile
-    from attnpin.integrations.transformers import pin as pin
-    from attnpin.integrations.transformers import unpin as unpin
+    from attnpin import ops as ops
+    from attnpin.invariance.compiling import compile as compile
     from attnpin.ops.logprobs import logprobs as logprobs
     from attnpin.parity.lock import write_lock as write_lock
     from attnpin.parity.ranks import check_ranks as check_ranks
     from attnpin.parity.verify import verify as verify
+    from attnpin.pinning import pin as pin
+    from attnpin.pinning import unpin as unpin
     from attnpin.rl import rollout as rollout
     from attnpin.rl import score as score
 
 # Imported on first use, so that `import attnpin` loads no optional package.
 _LAZY = {
     "check_ranks": "attnpin.parity.ranks",
-    "compile": "attnpin.integrations.transformers",
+    "compile": "attnpin.invariance.compiling",
     "logprobs": "attnpin.ops.logprobs",
-    "pin": "attnpin.integrations.transformers",
+    "parallelize": "attnpin.hf.parallel",
+    "pin": "attnpin.pinning",
     "rollout": "attnpin.rl",
     "score": "attnpin.rl",
-    "unpin": "attnpin.integrations.transformers",
+    "unpin": "attnpin.pinning",
     "verify": "attnpin.parity.verify",
     "write_lock": "attnpin.parity.lock",
 }
@@ -52,6 +54,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return import_module("attnpin.ops")
     if name not in _LAZY:
         raise AttributeError(f"module 'attnpin' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(_LAZY[name]), name)
@@ -59,4 +63,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_LAZY})
+    return sorted({*globals(), *_LAZY, "ops"})

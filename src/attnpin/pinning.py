@@ -1,15 +1,15 @@
 """`pin` and `unpin`."""
 
 import os
+from collections.abc import Sequence
 from typing import TypeVar
 
 from torch import nn
-from transformers import PreTrainedModel
 
-from attnpin.dispatch.environment import PolicyLike, resolve
+from attnpin.dispatch.environment import PolicyLike, Resolved, resolve
+from attnpin.distributed.pins import holds_transformers
 from attnpin.distributed.wrappers import unwrap
-from attnpin.hf.refusals import check_attention, check_invariance
-from attnpin.hf.state import Pin, pins_in
+from attnpin.invariance.state import Pin, pins_in
 from attnpin.parity.lock import enforce_lock, locked_policy
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -18,46 +18,68 @@ Model = TypeVar("Model", bound=nn.Module)
 def pin(
     model: Model, policy: PolicyLike = None, *, lock: str | os.PathLike[str] | None = None
 ) -> Model:
-    """Route a transformers model's attention through `attnpin.attention`, in place.
+    """Route a model's attention through `attnpin.attention`, in place.
 
-    With an invariant policy the rest of the forward pass becomes invariant too, and missing
-    `position_ids` are derived from the attention mask. Parameters and checkpoints don't change.
-    Pinning again replaces the policy. If this raises, the model is as it was.
+    With an invariant policy the rest of the forward pass becomes invariant too, and a transformers
+    model's missing `position_ids` are derived from the attention mask. Parameters and checkpoints
+    don't change. Pinning again replaces the policy. If this raises, the model is as it was.
 
     Args:
-        model: the model, bare or wrapped by PEFT, DDP or FSDP.
+        model: a transformers model, or any module whose attention is `attnpin.Attention` or torch's
+            `scaled_dot_product_attention`. Bare, or wrapped by PEFT, DDP or FSDP.
         policy: a `Policy` or a backend's name. The environment is read now.
         lock: a lock file that the pinned model must match, and whose policy is the default.
     """
     root = unwrap(model)
-    if not any(isinstance(module, PreTrainedModel) for module in root.modules()):
-        raise TypeError(
-            f"model is a {type(root).__name__}, which holds no transformers model. "
-            "In a model of your own, use attnpin.Attention(policy)."
-        )
     if lock is not None:
         locked = locked_policy(lock)
         policy = locked if policy is None else policy
-    resolved = resolve(policy)
-    check_attention(root, resolved.invariant)
-    if resolved.invariant:
-        check_invariance(root)
-    earlier = [(old.root, old.policy) for old in pins_in(root)]
-    unpin(root)
+    resolved, earlier = resolve(policy), pins_in(root)
+    new = _pin_over([*_sharing_with(root, earlier, resolved), root], resolved)
+    new.check()
+    for old in earlier:
+        old.remove()
     try:
-        Pin(root, resolved).install()
+        new.install()
         if lock is not None:
             enforce_lock(model, lock)
     except BaseException:
-        unpin(root)
-        for old_root, old_policy in earlier:
-            Pin(old_root, old_policy).install()
+        new.remove()
+        for old in earlier:
+            _pin_over(old.roots, old.policy).install()
         raise
     return model
 
 
 def unpin(model: Model) -> Model:
-    """Undo `pin`, in place. A model that isn't pinned is left alone."""
-    for old in pins_in(model):
+    """Undo `pin`, in place. Layers that another pinned model shares stay pinned."""
+    root = unwrap(model)
+    for old in pins_in(root):
+        inside = set(root.modules())
+        kept = [x for x in old.roots if x not in inside and root not in set(x.modules())]
         old.remove()
+        if kept:
+            _pin_over(kept, old.policy).install()
     return model
+
+
+def _pin_over(roots: Sequence[nn.Module], policy: Resolved) -> Pin:
+    if not any(map(holds_transformers, roots)):
+        return Pin(roots, policy)
+    from attnpin.hf.state import ModelPin
+
+    return ModelPin(roots, policy)
+
+
+def _sharing_with(root: nn.Module, earlier: list[Pin], policy: Resolved) -> list[nn.Module]:
+    """The pinned models that have layers in common with `root`, and must stay pinned."""
+    inside = set(root.modules())
+    others = [(old, other) for old in earlier for other in old.roots if other not in inside]
+    for old, other in others:
+        if old.policy != policy:
+            raise old.error(
+                f"This {type(root).__name__} shares layers with a {type(other).__name__} that is "
+                f"pinned to {old.policy.policy}, and a layer can have one policy. Give both the "
+                "same, or unpin that model first."
+            )
+    return [other for _, other in others]

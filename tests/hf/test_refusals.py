@@ -232,7 +232,6 @@ def test_a_quantised_cache_is_refused():
         pinned()(ROWS[0][None], None, None, cache)
 
 
-@pytest.mark.parametrize("thing", ["gpt2", nn.Linear(2, 2)])
-def test_only_a_transformers_model_can_be_pinned(thing):
-    with pytest.raises(TypeError, match="transformers model"):
-        attnpin.pin(thing)
+def test_only_a_module_can_be_pinned():
+    with pytest.raises(TypeError, match="model is a str"):
+        attnpin.pin("gpt2")

@@ -4,11 +4,14 @@ import inspect
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from attnpin.dispatch import routing
 from attnpin.dispatch.arguments import checked_call, checked_default
+from attnpin.dispatch.enclosing import enclosing_pin
 from attnpin.dispatch.environment import PolicyLike, resolve
 from attnpin.dispatch.selection import Decision
+from attnpin.records.torch_internals import DisableTorchFunction
 
 
 def attention(
@@ -70,7 +73,7 @@ def attention(
     Raises:
         BackendError: no permitted backend fits.
     """
-    call = checked_call(
+    arguments = (
         q,
         k,
         v,
@@ -92,6 +95,17 @@ def attention(
         max_seqlen_k,
         return_lse,
     )
+    return _run(arguments, {}, policy)
+
+
+def _run(arguments: tuple[Any, ...], keywords: dict[str, Any], policy: PolicyLike) -> Any:
+    pin = enclosing_pin()
+    if pin is not None:
+        if not is_compiling():
+            pin.attended = True
+        with DisableTorchFunction():
+            return _run(arguments, keywords, pin.policy_for(policy))
+    call = checked_call(*arguments, **keywords)
     result = routing.run(call, resolve(policy))
     return result if call.return_lse else result[0]
 
@@ -146,12 +160,10 @@ class Attention(nn.Module):
             del merged["dropout_p"]
         policy = merged.pop("policy", None)
         try:
-            call = checked_call(q, k, v, **merged)
+            return _run((q, k, v), merged, self.resolved if policy is None else policy)
         except TypeError:
             _check_keywords("Attention.forward", keywords)
             raise
-        result = routing.run(call, self.resolved if policy is None else resolve(policy))
-        return result if call.return_lse else result[0]
 
     def extra_repr(self) -> str:
         asked = {name: getattr(self.resolved, name) for name in _SHOWN}

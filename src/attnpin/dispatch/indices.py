@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attnpin.records.call import Call
+from attnpin.records.torch_internals import assert_async, version_of
 from attnpin.records.tracing import is_traced
 
 _BAD_INDICES = "attnpin: bad cu_seqlens, max_seqlen, kv_lens or block_table"
@@ -21,7 +22,7 @@ def check_indices(call: Call) -> Call:
     """Raise `ValueError` on a CPU; on other devices, assert without waiting for the result."""
     if not call.q.is_cpu:
         if is_traced(call.q) or _is_new(call):
-            torch._assert_async(indices_are_valid(call), _BAD_INDICES)
+            assert_async(indices_are_valid(call), _BAD_INDICES)
         return call
     cu_seqlens_q, kv_lens = call.cu_seqlens_q, call.kv_lens
     arguments = (
@@ -50,7 +51,7 @@ def _is_new(call: Call) -> bool:
         return True
     if call.q.is_cuda and torch.cuda.is_current_stream_capturing():
         return True
-    state = [None if x is None else (id(x), x._version) for x in indices]
+    state = [None if x is None else (id(x), version_of(x)) for x in indices]
     key = (state, call.q.shape, call.k.shape, call.max_seqlen_q, call.max_seqlen_k)
     for earlier, tensors in tuple(_checked):
         if earlier == key and all(alive() is not None for alive in tensors):

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from attnpin.backends.base import Backend
 from attnpin.records.call import UNLIMITED, Call
 from attnpin.records.request import Request, describe
+from attnpin.records.torch_internals import without_dispatch_modes
 
 TOKENS = 531  # enough keys to be split, and a ragged last tile
 PADDING = 37
@@ -34,7 +34,7 @@ def probe(backend: Backend, request: Request, device: torch.device) -> str | Non
 def _probe(backend: Backend, kernel: Request, device: torch.device) -> str | None:
     # The first call may come from inside a tracer, inference mode or autocast.
     with (
-        _disable_current_modes(),
+        without_dispatch_modes(),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast(device.type, enabled=False),

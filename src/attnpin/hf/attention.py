@@ -11,14 +11,15 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from attnpin.dispatch.api import attention
 from attnpin.dispatch.environment import Resolved
 from attnpin.hf.documents import Documents, Packing
-from attnpin.hf.layout import layout_of
+from attnpin.hf.keywords import check_keywords, unknown_keyword
+from attnpin.hf.layers import Temperature
+from attnpin.hf.layout import Layout, LayoutError, layout_of
 from attnpin.hf.masks import Visibility, visibility
+from attnpin.invariance.forwards import forward_of
 from attnpin.invariance.refusals import dropout_refusal
 from attnpin.padding import pad, take_rows
 from attnpin.records.errors import BackendError
-
-# Arguments that some models pass, that change the result, and that the call can't express.
-_UNSUPPORTED = frozenset({"indices", "block_indices", "head_mask", "sinks"})
+from attnpin.records.torch_internals import DisableTorchFunction
 
 
 def register(policy: Resolved) -> str:
@@ -49,8 +50,8 @@ def attend(
     """Takes `[B, H, S, D]` and returns `[B, S, H, D]`, as transformers' interface has it."""
     if dropout and policy.invariant:
         raise dropout_refusal(dropout)
-    if extras.get("output_attentions") or not _UNSUPPORTED.isdisjoint(extras):
-        _refuse_unsupported(module, extras)
+    layout = layout_of(extras, module)
+    check_keywords(module, extras, layout.foreign)
     options = {
         "scale": scaling,
         "softcap": extras.get("softcap"),
@@ -59,34 +60,36 @@ def attend(
         "dropout_p": dropout,
         "policy": policy,
     }
-    layout = layout_of(extras, module)
-    packed = layout.documents
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        seen = _unmasked(module, q, k, extras) if attention_mask is None else attention_mask
+        if isinstance(stand_in := forward_of(module), Temperature):
+            q = stand_in.scaled(q, _ranks(layout, q, k))
+        seen = _unmasked(module, q, k, layout, extras) if attention_mask is None else attention_mask
+        if extras.get("indices") is not None:
+            seen = _selected(module, seen, extras["indices"])
         if layout.engine is not None:
-            if not isinstance(seen, Visibility):
+            if not isinstance(seen, Visibility) or seen.chunk is not None:
                 raise BackendError(
-                    f"{type(module).__name__} attends by a dense mask, which an engine's paged "
-                    "cache can't follow. Sample from this model with attnpin.rollout."
+                    f"{type(module).__name__} attends in chunks or by a dense mask, which an "
+                    "engine's paged cache can't follow. Sample from it with attnpin.rollout."
                 )
             return layout.engine.attend(module, q, k, v, seen, options), None
         if isinstance(seen, Visibility):
-            return _by_rule(q, k, v, seen, packed, options), None
-        return _by_mask(q, k, v, seen, packed, options), None
+            return _by_rule(q, k, v, seen, layout, options), None
+        return _by_mask(q, k, v, seen, layout.documents, options), None
 
 
 def _by_rule(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    seen: Visibility,
-    packed: Documents | None,
-    options: dict[str, Any],
+    q: Tensor, k: Tensor, v: Tensor, seen: Visibility, layout: Layout, options: dict[str, Any]
 ) -> Tensor:
-    used, packings = seen.used, seen.packings
+    used, packings, packed = seen.used, seen.packings, layout.documents
     if packed is not None:
-        used, packings = q.shape[1], (packed.packing, packed.packing)
+        if seen.chunk is not None:
+            packed = packed.in_chunks(seen.chunk, layout.real_BS)
+        used, queries = packed.ids_BS.shape[1], packed.packing
+        if q.shape[1] != used:
+            queries = packed.of_last(q.shape[1], layout.real_BS)
+        packings = queries, packed.packing
     if used is not None:  # a static cache hands over its unused slots too
         k, v = k[:, :used], v[:, :used]
     if packings is not None:
@@ -140,7 +143,7 @@ def _by_mask(
             "as its mask. Pass the model a [batch, tokens] or [batch, 1, queries, keys] tensor."
         )
     if packed is not None:
-        k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
+        k, v = k[:, : packed.ids_BS.shape[1]], v[:, : packed.ids_BS.shape[1]]
     mask = mask[..., : k.shape[1]]
     if mask.is_floating_point():
         bias = options["bias"]
@@ -148,12 +151,39 @@ def _by_mask(
         # transformers hides a key with the lowest finite number.
         mask = mask > torch.finfo(mask.dtype).min
     if packed is not None:
-        mask = mask & (packed.ids_BS[:, None, :, None] == packed.ids_BS[:, None, None, :])
+        mask = mask & (
+            packed.ids_BS[:, None, -q.shape[1] :, None] == packed.ids_BS[:, None, None, :]
+        )
     return attention(q, k, v, mask=mask.bool(), **options)
 
 
-def _unmasked(module: nn.Module, q: Tensor, k: Tensor, extras: dict[str, Any]) -> Visibility:
+def _selected(module: nn.Module, mask: Any, indices_BQN: Tensor) -> Tensor:
+    """A sparse layer's mask, less any key that its indexer didn't pick. -1 picks none."""
+    if not isinstance(mask, Tensor) or mask.ndim != 4 or indices_BQN.ndim != 3:
+        raise unknown_keyword(module, "indices")
+    keys = mask.shape[-1]
+    slots_BQN = indices_BQN.where((indices_BQN >= 0) & (indices_BQN < keys), keys).long()
+    picked_BQK = mask.new_zeros((*indices_BQN.shape[:2], keys + 1), dtype=torch.bool)
+    picked_B1QK = picked_BQK.scatter(2, slots_BQN, True)[:, None, :, :keys]
+    return mask.where(picked_B1QK, -torch.inf) if mask.is_floating_point() else mask & picked_B1QK
+
+
+def _ranks(layout: Layout, q: Tensor, k: Tensor) -> Tensor:
+    """A layer that is called by itself has no layout, and so no padding."""
+    if layout.ranks_BS is not None:
+        return layout.ranks_BS
+    return torch.arange(k.shape[1] - q.shape[1], k.shape[1], device=q.device)[None]
+
+
+def _unmasked(
+    module: nn.Module, q: Tensor, k: Tensor, layout: Layout, extras: dict[str, Any]
+) -> Visibility:
     """For a model that makes no mask, as a vision encoder that packs its own images."""
+    if layout.documents is not None and layout.documents.ids_BS.shape != k.shape[:2]:
+        raise LayoutError(
+            f"{type(module).__name__} is given the boundaries of packed documents, but attends to "
+            "other tokens than theirs. Give each document its own row."
+        )
     causal, size = extras.get("is_causal"), extras.get("sliding_window")
     if causal is None:
         causal = getattr(module, "is_causal", True)
@@ -164,17 +194,3 @@ def _unmasked(module: nn.Module, q: Tensor, k: Tensor, extras: dict[str, Any]) -
     queries = Packing(None, boundaries, q.shape[1])
     keys = Packing(None, extras.get("cu_seq_lens_k", boundaries), k.shape[1])
     return Visibility(bool(causal), window, packings=(queries, keys))
-
-
-def _refuse_unsupported(module: nn.Module, extras: dict[str, Any]) -> None:
-    if extras.get("output_attentions"):
-        raise ValueError(
-            "output_attentions=True needs attention weights, which fused kernels never form. "
-            "Call attnpin.unpin(model) and model.set_attn_implementation('eager') to see them."
-        )
-    for name in sorted(_UNSUPPORTED):
-        if extras.get(name) is not None:
-            raise BackendError(
-                f"{type(module).__name__} passes `{name}` to its attention function, and no "
-                "backend takes that. This model can't be pinned: call attnpin.unpin(model)."
-            )

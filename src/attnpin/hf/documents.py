@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.utils.import_utils import is_tracing
 
+from attnpin.hf.internals import is_tracing
 from attnpin.hf.refusals import require
 from attnpin.padding import packing
 
@@ -24,20 +24,46 @@ class Documents(NamedTuple):
     ids_BS: Tensor  # each slot's document, counted across the batch
     packing: Packing
 
+    @property
+    def starts_BS(self) -> Tensor:
+        return torch.nn.functional.pad(self.ids_BS.diff() != 0, (1, 0), value=True)
+
+    def of_last(self, count: int, real_BS: Tensor | None) -> Packing:
+        """The packing of each row's last slots, with an entry for every document."""
+        real_BS = None if real_BS is None else real_BS[:, -count:]
+        groups = self.packing.cu_seqlens.shape[0] - 1
+        return grouped(self.ids_BS[:, -count:], real_BS, groups, min(count, self.packing.longest))
+
+    def in_chunks(self, size: int, real_BS: Tensor | None) -> "Documents":
+        """Each chunk of each document as one of its own."""
+        batch, length = self.ids_BS.shape
+        ranks_BS = positions_within(self.starts_BS, real_BS)
+        at_most = self.packing.cu_seqlens.shape[0] + batch * (length // size)
+        return documents(
+            self.starts_BS | ((ranks_BS > 0) & (ranks_BS % size == 0)), real_BS, at_most
+        )
+
 
 def starts_from_positions(positions_BS: Tensor, real_BS: Tensor | None, jumps: bool) -> Tensor:
     """Where positions start again, or, if `jumps`, do anything but count up by one."""
-    before_BS = positions_BS[:, :-1]
-    if real_BS is not None:
-        # Padding carries arbitrary positions, so compare with the last real token.
-        slots_S = torch.arange(real_BS.shape[1], device=real_BS.device)
-        last_BS = torch.where(real_BS, slots_S, -1).cummax(1).values[:, :-1]
-        before_BS = positions_BS.gather(1, last_BS.clamp(min=0))
-    steps_BS = positions_BS[:, 1:] - before_BS
-    starts_BS = steps_BS != 1 if jumps else steps_BS < 1
-    if real_BS is not None:
-        starts_BS = starts_BS & real_BS[:, 1:] & (last_BS >= 0)
-    return torch.nn.functional.pad(starts_BS, (1, 0), value=True)
+    steps_BS = _steps(positions_BS, real_BS, otherwise=1)
+    return torch.nn.functional.pad(steps_BS != 1 if jumps else steps_BS < 1, (1, 0), value=True)
+
+
+def starts_from_numbers(numbers_BS: Tensor, real_BS: Tensor | None) -> Tensor:
+    """Where the number that each token's document is given changes."""
+    steps_BS = _steps(numbers_BS, real_BS, otherwise=0)
+    return torch.nn.functional.pad(steps_BS != 0, (1, 0), value=True)
+
+
+def _steps(values_BS: Tensor, real_BS: Tensor | None, otherwise: int) -> Tensor:
+    """From the second slot on, each real token's value less that of the real token before it."""
+    if real_BS is None:
+        return values_BS.diff()
+    slots_S = torch.arange(real_BS.shape[1], device=real_BS.device)
+    last_BS = torch.where(real_BS, slots_S, -1).cummax(1).values[:, :-1]
+    steps_BS = values_BS[:, 1:] - values_BS.gather(1, last_BS.clamp(min=0))
+    return steps_BS.where(real_BS[:, 1:] & (last_BS >= 0), otherwise)
 
 
 def starts_from_boundaries(boundaries: Tensor, batch: int, length: int) -> Tensor:
@@ -58,19 +84,21 @@ def room_for_documents(batch: int, length: int, device: torch.device) -> int:
 
 def documents(starts_BS: Tensor, real_BS: Tensor | None, at_most: int) -> Documents:
     """While tracing there are always `at_most`, so that new boundaries never recompile."""
-    ids_T = starts_BS.flatten().cumsum(0) - 1
-    traced = is_tracing(ids_T)
-    if traced:
-        require(ids_T[-1] < at_most, ValueError, _TOO_MANY)
-    sizes = ids_T.new_zeros(at_most if traced else int(ids_T[-1]) + 1)
+    ids_BS = (starts_BS.flatten().cumsum(0) - 1).view(starts_BS.shape)
+    if is_tracing(ids_BS):
+        require(ids_BS[-1, -1] < at_most, ValueError, _TOO_MANY)
+        return Documents(ids_BS, grouped(ids_BS, real_BS, at_most, starts_BS.shape[1]))
+    found = grouped(ids_BS, real_BS, int(ids_BS[-1, -1]) + 1, 0)
+    return Documents(ids_BS, found._replace(longest=max(int(found.cu_seqlens.diff().max()), 1)))
+
+
+def grouped(ids_BS: Tensor, real_BS: Tensor | None, groups: int, longest: int) -> Packing:
+    """`ids_BS` never falls, along a row or from one row to the next."""
+    ids_T = ids_BS.flatten()
     counted_T = torch.ones_like(ids_T) if real_BS is None else real_BS.flatten().long()
-    sizes = sizes.scatter_add(0, ids_T, counted_T)
-    layout = Packing(
-        None if real_BS is None else packing(real_BS)[0],
-        torch.nn.functional.pad(sizes.cumsum(0), (1, 0)).int(),
-        starts_BS.shape[1] if traced else max(int(sizes.max()), 1),
-    )
-    return Documents(ids_T.view(starts_BS.shape), layout)
+    sizes = ids_T.new_zeros(groups).scatter_add(0, ids_T, counted_T)
+    cu_seqlens = torch.nn.functional.pad(sizes.cumsum(0), (1, 0)).int()
+    return Packing(None if real_BS is None else packing(real_BS)[0], cu_seqlens, longest)
 
 
 def one_per_row(real_BS: Tensor) -> Packing:

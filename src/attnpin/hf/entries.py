@@ -1,21 +1,31 @@
-"""Where a forward pass enters a pinned model: at the top, or at a decoder called directly."""
+"""Where a forward pass enters a transformers model: at the top, or at a decoder called directly."""
 
 import inspect
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 from torch.compiler import is_compiling
 from transformers import PreTrainedModel
 
-from attnpin.hf import inputs, mixers
-from attnpin.hf.masks import Visibility
+from attnpin.dispatch.environment import warn_once
+from attnpin.hf import audits, inputs, layers
+from attnpin.hf.arguments import cache_in
+from attnpin.hf.layout import KEYWORD, PLAIN, open_pass
+from attnpin.hf.masks import DenseMaskNeeded, Visibility
 from attnpin.hf.refusals import check_cache
-from attnpin.invariance.forwards import Guard, this_thread
-from attnpin.records.errors import BackendError, InvarianceError
+from attnpin.hf.traits import Traits, traits_of
+from attnpin.invariance.forwards import Guard, in_pass, this_thread
+from attnpin.invariance.mode import InvariantMode
+from attnpin.invariance.own_code import OwnCode
+from attnpin.invariance.state import Entry
+from attnpin.records.torch_internals import (
+    DisableTorchFunction,
+    innermost_mode,
+    without_innermost_mode,
+)
 
 if TYPE_CHECKING:
-    from attnpin.hf.state import Pin
+    from attnpin.hf.state import ModelPin
 
 # A keyword that asks for the decoder's output as the only `hidden_states`. transformers' own way
 # leaves hooks on every layer, after which the model can't be pickled.
@@ -23,130 +33,115 @@ LAST_HIDDEN = "attnpin_last_hidden"
 _LOSS_TARGETS = ("labels", "shift_labels", "start_positions")
 
 
-class Step(NamedTuple):
-    """What sets a decoding step's path through the code."""
+class ModelEntry(Entry):
+    pin: "ModelPin"
+    traits: Traits | None = None  # worked out once its layers have their stand-ins
+    allowance: str | None = None
 
-    entry: Guard
-    shape: torch.Size
-    training: bool
-    autocast: bool
-    observed: bool  # by a dispatch mode, such as a FLOP counter
-    arguments: list[tuple[str, Any]]
-
-
-class Audit(NamedTuple):
-    """What one fully watched decoding step showed."""
-
-    step: Step
-    idle: frozenset[Guard]  # those whose code called nothing that had to be replaced
-    children: list[dict[str, Any]]  # each module's live table of submodules
-    children_then: list[dict[str, Any]]
-
-
-class Entry(Guard):
-    def __init__(self, module: nn.Module, name: str, pin: "Pin") -> None:
-        super().__init__(module, name)
-        self.pin = pin
+    def __init__(self, module: nn.Module, name: str, pin: "ModelPin") -> None:
+        super().__init__(module, name, pin)
         parameters = inspect.signature(self).parameters.values()
         self.positional = tuple(p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD)
-        inner = list(module.modules())[1:]
-        # An outer model may work out positions of its own, so only the innermost completes them.
-        self.habits = None
-        if not any(isinstance(child, PreTrainedModel) for child in inner):
-            self.habits = inputs.Habits(
-                takes_positions="position_ids" in self.positional,
-                counts_positions=any(
-                    hasattr(m, "create_position_ids_from_input_ids") for m in inner
-                ),
-                forwards_keywords=getattr(module, "_supports_attention_backend", False),
-                has_mixers=any(mixers.forward_for(m, "") for m in inner),
-            )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(self.module, PreTrainedModel):  # as only an old pickle has it
+            return (
+                super().__call__(*args, **kwargs)
+                if self.pin.policy.invariant
+                else (self.original(*args, **kwargs))
+            )
         # Named where possible, which leaves a wrong call for the model itself to complain of.
         if args and len(args) <= len(self.positional):
             named = dict(zip(self.positional, args))  # noqa: B905
             if all(name not in kwargs for name in named):
                 args, kwargs = (), {**named, **kwargs}
         self.pin.check_in_force(self.module)
-        if self.habits is not None and not args:
-            with torch._C.DisableTorchFunction():
-                inputs.complete(kwargs, self.habits, self.pin.policy.invariant)
-        keep_last = self.habits is not None and kwargs.pop(LAST_HIDDEN, False)
-        output = self._guarded(args, kwargs) if is_compiling() else self._eager(args, kwargs)
+        if self.traits is None:
+            self.examine()
+        if is_compiling():
+            return self._laid_out(args, kwargs)
+        try:
+            if self.pin.policy.invariant and this_thread.idle is None:
+                return self._begin(args, kwargs)
+            return self._laid_out(args, kwargs)
+        except (AttributeError, DenseMaskNeeded) as error:
+            if isinstance(error, AttributeError) and not isinstance(error.obj, Visibility):
+                raise
+            raise self.pin.error(
+                f"{self.label} does arithmetic of its own on the dense attention mask, which a "
+                "pinned model doesn't build. It can't be pinned: call attnpin.unpin(model)."
+            ) from error
+
+    def examine(self) -> None:
+        self.traits = traits_of(self.module)
+        self.allowance = layers.allowance_for(self.module)
+
+    def _begin(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Watch the whole pass, unless it repeats a decoding step that has been watched."""
+        decoder, step = audits.decoder_of(kwargs), audits.step_of(self, kwargs)
+        audit = None if step is None else self.pin.audits.get(decoder)
+        if audit is not None and audit.covers(step):
+            with in_pass(audit.idle):
+                return self._laid_out(args, kwargs)
+        if kwargs.get("fused_lm_head"):
+            warn_once(
+                "TRL's fused head bypasses this model's pinned one, so its logprobs differ from "
+                "the sampler's. Call attnpin.integrations.trl.attach(trainer)."
+            )
+        cache = cache_in(kwargs)
+        check_cache(cache)
+        self.catch_up((args, kwargs))
+        worked: dict[Guard, bool] = {}
+        with in_pass(worked=worked):
+            output = self._laid_out(args, kwargs)
+        if step is not None:
+            self.pin.audits[decoder] = audits.audit_of(step, worked, cache)
+        return output
+
+    def _laid_out(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        traits: Any = self.traits
+        keep_last = traits.innermost and kwargs.pop(LAST_HIDDEN, False)
+        if keep_last:  # or Gemma 4's last layers would skip all the other tokens
+            kwargs.pop("logits_to_keep", None)
+        outer, sent = open_pass.reading, open_pass.layout
+        with DisableTorchFunction():
+            invariant = self.pin.policy.invariant
+            reading = None if args else inputs.complete(kwargs, traits, invariant, outer)
+        layout = kwargs.get(KEYWORD, PLAIN)
+        if is_compiling() and layout.engine is not None:  # which forbids side effects
+            output = self._guarded(args, kwargs)
+        else:
+            open_pass.reading = outer if reading is None and traits.reads_tokens else reading
+            open_pass.layout = layout if layout.matters and traits.makes_masks else None
+            try:
+                output = self._guarded(args, kwargs)
+            finally:
+                open_pass.reading, open_pass.layout = outer, sent
+        if reading is not None and not is_compiling():
+            inputs.mark_caches(reading, output)
         if keep_last:
             output["hidden_states"] = (output[0],)
         return output
 
-    def _eager(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        begins = self.pin.policy.invariant and this_thread.idle is None
-        try:
-            output = self._begin(args, kwargs) if begins else self._guarded(args, kwargs)
-        except AttributeError as error:
-            if not isinstance(error.obj, Visibility):
-                raise
-            raise (InvarianceError if self.pin.policy.invariant else BackendError)(
-                f"{self.label} does arithmetic of its own on the dense attention mask, which a "
-                "pinned model doesn't build. It can't be pinned: call attnpin.unpin(model)."
-            ) from error
-        inputs.note_documents(kwargs, output)
-        return output
-
     def _guarded(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        idle = not is_compiling() and self in (this_thread.idle or ())
-        if idle or not self.pin.policy.invariant:
+        invariant = self.pin.policy.invariant
+        if not is_compiling() and isinstance(innermost_mode(), OwnCode):
+            with without_innermost_mode():  # what it allows holds for the user's own code alone
+                return self._guarded(args, kwargs)
+        if not invariant:
             return self.original(*args, **kwargs)
-        return self.watch(self.original, args, kwargs, lenient=self._computes_loss(kwargs))
+        if is_compiling() or self.allowance or self not in (this_thread.idle or ()):
+            call = (self.allowance, self.original, args, kwargs)
+            return self.watch(layers.allowing, call, {}, lenient=self._computes_loss(kwargs))
+        if isinstance(innermost_mode(), InvariantMode):  # opened for a wrapper's sake
+            with without_innermost_mode():
+                return self.original(*args, **kwargs)
+        return self.original(*args, **kwargs)
 
     def _computes_loss(self, kwargs: dict[str, Any]) -> bool:
-        if self.habits is not None:
+        if self.traits is None or self.traits.innermost:
             return False
         routing = kwargs.get("output_router_logits")
         if routing is None:
-            routing = getattr(getattr(self.module, "config", None), "output_router_logits", False)
+            routing = getattr(self.module.config, "output_router_logits", False)
         return bool(routing) or any(kwargs.get(name) is not None for name in _LOSS_TARGETS)
-
-    def _begin(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Watch the whole pass, unless it repeats a decoding step that has been watched.
-
-        Watching costs a few microseconds an operator, which only decoding would notice.
-        """
-        cache, step = inputs.cache_in(kwargs), self._step(kwargs)
-        audit = None if cache is None else self.pin.audits.get(cache)
-        if audit is not None and audit.step == step and audit.children == audit.children_then:
-            this_thread.rehearsed = not audit.step.autocast and not audit.step.observed
-            return self._run(args, kwargs, audit.idle, None)
-        check_cache(cache)
-        self.pin.refresh()
-        worked: dict[Guard, bool] = {}
-        output = self._run(args, kwargs, frozenset(), worked)
-        if step is not None:
-            idle = frozenset(guard for guard, needed in worked.items() if not needed)
-            children = [m._modules for m in self.module.modules() if m._modules]
-            self.pin.audits[cache] = Audit(step, idle, children, [dict(c) for c in children])
-        elif audit is not None:
-            del self.pin.audits[cache]
-        return output
-
-    def _run(
-        self, args: Any, kwargs: Any, idle: frozenset[Guard], worked: dict[Guard, bool] | None
-    ) -> Any:
-        this_thread.idle, this_thread.worked = idle, worked
-        try:
-            return self._guarded(args, kwargs)
-        finally:
-            this_thread.idle = this_thread.worked = None
-            this_thread.rehearsed = False
-
-    def _step(self, kwargs: dict[str, Any]) -> Step | None:
-        """None for a pass that is not a decoding step."""
-        tokens = inputs.tokens_in(kwargs)
-        if tokens is None or tokens.shape[1] != 1 or torch.is_grad_enabled():
-            return None
-        if not hasattr(inputs.cache_in(kwargs), "get_seq_length"):
-            return None
-        plain = (bool, str, type(None))
-        settings = [(k, v if isinstance(v, plain) else type(v)) for k, v in kwargs.items()]
-        autocast = torch.is_autocast_enabled(tokens.device.type)
-        observed = torch._C._len_torch_dispatch_stack() > 0
-        return Step(self, tokens.shape, self.module.training, autocast, observed, settings)

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from transformers.integrations.moe import ExpertsInterface
 
+from attnpin.hf import internals
 from attnpin.ops.products import grouped_matmul
+from attnpin.records.torch_internals import DisableTorchFunction
 
 NAME = "attnpin"
 
@@ -29,23 +31,29 @@ def mix_experts(experts: Any, hidden_TD: Tensor, chosen_TC: Tensor, weights_TC: 
     # Copy, then permute: gathering a row twice would add its gradients in no fixed order.
     rows = hidden_TD[:, None].expand(-1, choices, -1).flatten(0, 1).index_select(0, order_R)
     if experts.has_gate:
-        rows = experts._apply_gate(_project(experts, "gate_up_proj", rows, expert_R, ends_X))
+        rows = internals.apply_gate(
+            experts, _project(experts, "gate_up_proj", rows, expert_R, ends_X)
+        )
     else:
         rows = experts.act_fn(_project(experts, "up_proj", rows, expert_R, ends_X))
     rows = _project(experts, "down_proj", rows, expert_R, ends_X)
     if getattr(experts, "has_post_expert_norm", False):
-        rows = experts._apply_post_expert_norm(rows, expert_R)
+        rows = internals.apply_post_expert_norm(experts, rows, expert_R)
     rows_TCD = rows.index_select(0, order_R.argsort()).view(tokens, choices, rows.shape[-1])
-    # Added one choice after another: `sum` may pick its order by the number of tokens.
+    return add_choices(rows_TCD, weights_TC).to(hidden_TD.dtype)
+
+
+def add_choices(rows_TCD: Tensor, weights_TC: Tensor) -> Tensor:
+    """In float32, one choice after another: `sum` may pick its order by the number of tokens."""
     first, *others = (rows_TCD.float() * weights_TC.float()[..., None]).unbind(1)
     for other in others:
         first = first + other
-    return first.to(hidden_TD.dtype)
+    return first
 
 
 def _project(experts: Any, name: str, rows: Tensor, expert_R: Tensor, ends_X: Tensor) -> Tensor:
     weight = getattr(experts, name)
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         weight_XKN = weight if experts.is_transposed else weight.transpose(1, 2)
         rows = grouped_matmul(rows.to(weight.dtype), weight_XKN, ends_X)
     if not experts.has_bias:

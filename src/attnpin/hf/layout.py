@@ -4,9 +4,9 @@ import threading
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 
 from attnpin.hf.documents import Documents
+from attnpin.hf.refusals import require
 
 if TYPE_CHECKING:
     from attnpin.hf.masks import Visibility
@@ -35,16 +35,38 @@ class Layout(NamedTuple):
     real_BS: Tensor | None = None  # which of this pass's slots hold tokens; None if all do
     documents: Documents | None = None  # None if each row is one
     engine: Engine | None = None
+    ranks_BS: Tensor | None = None  # real tokens before each in its document, if a layer needs them
+    foreign: tuple[str, ...] = ()  # keywords of the caller's that mean nothing to the model
+
+    @property
+    def matters(self) -> bool:
+        parts = (self.real_BS, self.documents, self.engine, self.ranks_BS)
+        return any(part is not None for part in parts)
 
 
 PLAIN = Layout()
 
 
-class _Open(threading.local):
-    layout: Layout | None = None  # that of the eager pass that this thread is in
+class LayoutError(ValueError):
+    """The model can't follow this batch's padding or packing, though it can another's."""
 
 
-open_pass = _Open()
+class Reading(NamedTuple):
+    """What a model has found in its arguments, for the models inside it."""
+
+    shape: Any  # batch and tokens
+    layout: Layout
+    dense: bool = False  # the caller spelled out what each query sees
+    lead_B: Tensor | None = None  # see `positions.follow_cache`
+
+
+class _OpenPass(threading.local):
+    def __init__(self) -> None:  # not the class's attributes, or the second pass would recompile
+        self.reading: Reading | None = None
+        self.layout: Layout | None = None  # one that was sent, and that every layer must receive
+
+
+open_pass = _OpenPass()
 
 
 def layout_of(keywords: dict[str, Any], layer: nn.Module) -> Layout:
@@ -52,11 +74,14 @@ def layout_of(keywords: dict[str, Any], layer: nn.Module) -> Layout:
     layout = keywords.get(KEYWORD)
     if layout is not None:
         return layout
-    lost = None if is_compiling() else open_pass.layout
+    lost = open_pass.layout
     if lost is not None:
-        raise ValueError(
+        message = (
             f"This model doesn't pass its keywords on to {type(layer).__name__}, so that layer "
             "can't be told where documents start and which slots are padding. Give each document "
             "its own row, without padding."
         )
+        if lost.documents is None or lost.ranks_BS is not None:
+            raise LayoutError(message)
+        require(~lost.documents.starts_BS[:, 1:].any(), LayoutError, message)
     return PLAIN

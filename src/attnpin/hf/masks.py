@@ -6,16 +6,38 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from transformers import masking_utils
-from transformers.utils.import_utils import is_tracing
 
 from attnpin.backends.registry import BACKENDS
 from attnpin.dispatch.environment import Resolved
 from attnpin.dispatch.machines import installation
-from attnpin.hf.documents import Packing, one_per_row, whole_rows
+from attnpin.hf.documents import Packing, grouped, one_per_row, whole_rows
+from attnpin.hf.internals import is_tracing
+from attnpin.hf.layout import LayoutError
+from attnpin.hf.overlays import counting_real_tokens
 from attnpin.hf.refusals import require
 from attnpin.records.errors import InvarianceError
 from attnpin.records.names import AUTO, FAMILIES, members
 from attnpin.records.tracing import constant
+
+# The options that transformers' mask builders pass. With any other, the pattern isn't guessed.
+_OPTIONS = frozenset(
+    {"allow_is_causal_skip", "allow_is_bidirectional_skip", "local_size", "use_vmap"}
+    | {"config", "dtype", "device"}
+)
+_ALL = slice(None)
+_DROPPED_KEYS = (
+    "attention_mask has padding between real tokens, and the sliding cache, which counts "
+    "padding, has dropped keys that the window still covers. Pad on the left only, or pass a "
+    "cache that keeps every key: DynamicCache()."
+)
+_OWN_PATTERN = (
+    "attention_mask has padding between real tokens, which this model's own attention pattern "
+    "would count. Pad on one side."
+)
+
+
+class DenseMaskNeeded(Exception):
+    """A model has tried to compute with a `Visibility`."""
 
 
 class Visibility(NamedTuple):
@@ -28,6 +50,7 @@ class Visibility(NamedTuple):
     used: int | None = None  # how many key slots are in use, if not all and known to the host
     kv_lens: Tensor | None = None  # the same, if known only to the device
     packings: tuple[Packing, Packing] | None = None  # of queries and keys, in place of key_mask
+    chunk: int | None = None  # a query sees only the keys in its own run of this many
 
     # With a static cache, `generate` makes the mask early and handles it as a finished one.
     @property
@@ -36,6 +59,18 @@ class Visibility(NamedTuple):
 
     def contiguous(self) -> "Visibility":
         return self
+
+    def __getitem__(self, index: Any) -> "Visibility":  # type: ignore[override]
+        """Gemma 4 keeps the last queries' rows alone, and queries are aligned from the end."""
+        whole = isinstance(index, tuple) and len(index) == 4 and self.chunk is None
+        rows = index[2] if whole and index[0] == index[1] == index[3] == _ALL else None
+        if not isinstance(rows, slice) or rows.stop is not None or rows.step is not None:
+            raise DenseMaskNeeded
+        return self._replace(packings=None)
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
+        raise DenseMaskNeeded
 
 
 def nothing_padded(tokens: Tensor) -> Tensor:
@@ -48,6 +83,12 @@ def is_all_real(mask_BK: Tensor) -> bool:
     if is_tracing(mask_BK):
         return mask_BK.stride(1) == 0
     return bool(mask_BK.all())
+
+
+def has_no_holes(mask_BK: Tensor) -> Tensor:
+    """Whether each row's real tokens lie side by side."""
+    runs_B = mask_BK[:, 0].long() + (mask_BK[:, 1:] & ~mask_BK[:, :-1]).sum(1)
+    return (runs_B <= 1).all()
 
 
 def visibility(
@@ -65,8 +106,12 @@ def visibility(
     """What transformers' `AttentionMaskInterface` calls."""
     if isinstance(attention_mask, Visibility):
         return attention_mask
+    if policy.invariant and kv_offset > 0 and attention_mask is not None:
+        require(has_no_holes(attention_mask), InvarianceError, _DROPPED_KEYS)
     pattern = _pattern(mask_function, attention_mask, q_length, kv_length, options)
     if pattern is None:
+        if attention_mask is not None and (options.get("use_vmap") or "local_size" in options):
+            mask_function = _past_holes(mask_function, attention_mask, kv_offset + kv_length)
         options.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
         return masking_utils.sdpa_mask(
             batch_size=batch_size,
@@ -78,7 +123,11 @@ def visibility(
             attention_mask=attention_mask,
             **options,
         )
-    causal, window = pattern
+    causal, window, chunk = pattern
+    if chunk is not None:
+        slots_S = torch.arange(q_length, device=options["device"]) + q_offset
+        packings = _chunks(chunk, attention_mask, batch_size, slots_S, kv_offset, kv_length)
+        return Visibility(causal, window, attention_mask, packings=packings, chunk=chunk)
     used = kv_lens = key_mask = None
     if causal and isinstance(q_offset, Tensor):
         # A new tensor: the cache will advance its own in place.
@@ -87,15 +136,13 @@ def visibility(
         used = kv_length = int(q_offset) + q_length - kv_offset
     if attention_mask is not None:
         key_mask = _key_mask(attention_mask, kv_offset, kv_length, tail_unused=causal)
-        if policy.invariant and kv_offset > 0 and key_mask is not None:
-            _refuse_holes(attention_mask)
         if kv_lens is not None:  # a shape that grew at each step would recompile
             spare = kv_offset + kv_length - attention_mask.shape[1]
             attention_mask = torch.nn.functional.pad(attention_mask, (0, spare))
-    packings = None
+    unpadded = None
     if key_mask is not None and kv_lens is None and _unpads(tuple(policy), key_mask.device.type):
-        packings = _packings(key_mask, q_length, positional=causal or window is not None)
-    return Visibility(causal, window, attention_mask, key_mask, used, kv_lens, packings)
+        unpadded = _packings(key_mask, q_length, positional=causal or window is not None)
+    return Visibility(causal, window, attention_mask, key_mask, used, kv_lens, unpadded)
 
 
 @constant
@@ -117,29 +164,61 @@ def _packings(real_BK: Tensor, queries: int, positional: bool) -> tuple[Packing,
     return keys if queries == real_BK.shape[1] else one_per_row(real_BK[:, -queries:]), keys
 
 
+def _chunks(
+    size: int, mask_BK: Tensor | None, batch: int, slots_S: Tensor, first_key: int, keys: int
+) -> tuple[Packing, Packing]:
+    """Each chunk as a sequence of its own. `slots_S` are the queries'."""
+    total = first_key + keys
+    real_BK = (torch.arange(total, device=slots_S.device) <= slots_S[-1]).expand(batch, -1)
+    if mask_BK is not None:
+        real_BK = real_BK & torch.nn.functional.pad(mask_BK, (0, total - mask_BK.shape[1]))
+    per_row = total // size + 1
+    rows_B1 = torch.arange(batch, device=slots_S.device)[:, None]
+    ids_BK = (real_BK.cumsum(1) - 1).clamp(min=0) // size + rows_B1 * per_row
+    return (
+        grouped(ids_BK[:, slots_S], real_BK[:, slots_S], batch * per_row, min(size, len(slots_S))),
+        grouped(ids_BK[:, first_key:], real_BK[:, first_key:], batch * per_row, min(size, keys)),
+    )
+
+
+def _past_holes(function: Callable[..., Any], mask_BK: Tensor, slots: int) -> Callable[..., Any]:
+    """A model's own pattern measures distances in slots, which is right only without holes."""
+    whole = has_no_holes(mask_BK)
+    if not is_tracing(whole) and not whole:
+        ranks_BK = torch.nn.functional.pad(mask_BK, (0, slots - mask_BK.shape[1])).cumsum(1)
+        if (counting := counting_real_tokens(function, ranks_BK)) is not None:
+            return counting
+    require(whole, LayoutError, _OWN_PATTERN)
+    return function
+
+
 def _pattern(
     function: Callable[..., Any],
     mask_BK: Tensor | None,
     q_length: int,
     kv_length: int,
     options: dict[str, Any],
-) -> tuple[bool, tuple[int, int] | None] | None:
-    """`causal` and `window_size` for one of transformers' mask functions, if they can say it."""
+) -> tuple[bool, tuple[int, int] | None, int | None] | None:
+    """`causal`, `window_size` and a chunk's size for a mask function, if they can say it."""
     if function is masking_utils.causal_mask_function:
-        return True, None
+        return True, None, None
     if function is masking_utils.bidirectional_mask_function:
-        return False, None
+        return False, None, None
     size = options.get("local_size")
-    overlaid = options.get("use_vmap") or function.__name__ != "and_mask"
-    if size is None or overlaid or size == getattr(options["config"], "attention_chunk_size", None):
+    if size is None or any(name not in _OPTIONS for name in options):
+        return None
+    if options["use_vmap"] or function.__name__ != "and_mask":  # something is laid over it
         return None
     # transformers adds a rule of its own for packed rows, and then forbids skipping the mask.
     skippable = options.get("allow_is_causal_skip") or options.get("allow_is_bidirectional_skip")
     if mask_BK is None and q_length > 1 and not skippable:
         return None
-    if "allow_is_bidirectional_skip" not in options:
-        return True, (size - 1, 0)
-    return (False, (size, size)) if q_length == kv_length else None
+    slides = size == getattr(options["config"], "sliding_window", None)
+    if slides == (size == getattr(options["config"], "attention_chunk_size", None)):
+        return None
+    if "allow_is_bidirectional_skip" in options:
+        return (False, (size, size), None) if slides and q_length == kv_length else None
+    return (True, (size - 1, 0), None) if slides else (True, None, size)
 
 
 def _key_mask(mask_BK: Tensor, start: int, length: int, tail_unused: bool) -> Tensor | None:
@@ -148,14 +227,3 @@ def _key_mask(mask_BK: Tensor, start: int, length: int, tail_unused: bool) -> Te
     if (missing == 0 or tail_unused) and is_all_real(held_BK):
         return None
     return torch.nn.functional.pad(held_BK, (0, missing)) if missing else held_BK
-
-
-def _refuse_holes(mask_BK: Tensor) -> None:
-    runs_B = mask_BK[:, 0].long() + (mask_BK[:, 1:] & ~mask_BK[:, :-1]).sum(1)
-    require(
-        (runs_B <= 1).all(),
-        InvarianceError,
-        "attention_mask has padding between real tokens, and the sliding cache, which counts "
-        "padding, has dropped keys that the window still covers. Pad on the left only, or pass a "
-        "cache that keeps every key: DynamicCache().",
-    )

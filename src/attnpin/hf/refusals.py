@@ -1,30 +1,30 @@
 """What can't be pinned, or can't be invariant, and can be told by looking at a model."""
 
 import inspect
-from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from transformers.utils.import_utils import is_tracing
 
-from attnpin.invariance.refusals import FLOATS, WITHOUT_GUARANTEE, describe
+from attnpin.hf import internals
+from attnpin.invariance.refusals import WITHOUT_GUARANTEE, describe
+from attnpin.invariance.weights import SPLIT
 from attnpin.records.errors import BackendError, InvarianceError
+from attnpin.records.torch_internals import assert_async
 
 
 def require(condition: Tensor, error: type[Exception], message: str) -> None:
     """Raise unless `condition` holds. A traced one is checked when the graph runs."""
-    if is_tracing(condition):
-        torch._assert_async(condition, message)
+    if internals.is_tracing(condition):
+        assert_async(condition, message)
     elif not condition:
         raise error(message)
 
 
-def check_attention(root: nn.Module, invariant: bool) -> None:
+def check_attention(modules: list[tuple[str, nn.Module]], invariant: bool) -> None:
     """Every attention layer must take its function from transformers' registry."""
     error = InvarianceError if invariant else BackendError
-    layers = [(name, module) for name, module in root.named_modules() if _is_attention(module)]
+    layers = [(name, module) for name, module in modules if _is_attention(module)]
     for name, module in layers:
         innermost = not any(map(_is_attention, list(module.modules())[1:]))
         if innermost and not _uses_registry(module):
@@ -34,12 +34,21 @@ def check_attention(root: nn.Module, invariant: bool) -> None:
                 "ALL_ATTENTION_FUNCTIONS, or pin only a part of the model that does."
             )
     if not layers:
-        raise error(f"{type(root).__name__} has no attention layer to pin.")
+        raise error(f"{type(modules[0][1]).__name__} has no attention layer to pin.")
 
 
-def check_invariance(root: nn.Module) -> None:
-    for name, module, reason in _objections(root, "", sharded=False):
-        raise InvarianceError(f"{describe(name, module)} {reason}")
+def check_settings(name: str, module: nn.Module) -> None:
+    """Refuse a setting of transformers' that can't be invariant."""
+    internals.check_wrapping(module)
+    if internals.is_split_by_transformers(module):
+        raise InvarianceError(f"{describe(name, module)} {SPLIT}")
+    for kind in internals.rope_types(module):
+        if isinstance(kind, str) and ("dynamic" in kind or kind == "longrope"):
+            raise InvarianceError(
+                f"{describe(name, module)} uses {kind!r} rotary scaling, which changes every "
+                "position's angles with the batch's longest sequence. Use a fixed scaling such as "
+                f"'yarn' or 'linear', or {WITHOUT_GUARANTEE}."
+            )
 
 
 def check_cache(cache: Any) -> None:
@@ -63,60 +72,10 @@ def _uses_registry(module: nn.Module) -> bool:
 @cache
 def _class_uses_registry(kind: Any) -> bool:
     for base in kind.__mro__:
-        functions = [inspect.unwrap(f) for f in vars(base).values() if inspect.isfunction(f)]
-        names = {name for f in functions if inspect.isfunction(f) for name in f.__code__.co_names}
+        functions = filter(inspect.isfunction, vars(base).values())
+        names = {name for function in functions for name in internals.names_used(function)}
         if "ALL_ATTENTION_FUNCTIONS" in names:
             return True
         if "forward" in vars(base) and "forward" not in names:  # it doesn't hand over to its base
             return False
     return False
-
-
-def _objections(module: nn.Module, name: str, sharded: bool) -> Iterator[tuple[str, Any, str]]:
-    # FSDP gathers whole weights before it computes, so its shards are harmless.
-    sharded = sharded or hasattr(type(module), "unshard")
-    for key, parameter in module._parameters.items():
-        if parameter is not None and (reason := _parameter_objection(key, parameter, sharded)):
-            yield name, module, reason
-    if reason := _setting_objection(module):
-        yield name, module, reason
-    for key, child in module._modules.items():
-        if child is not None:
-            yield from _objections(child, f"{name}.{key}" if name else key, sharded)
-
-
-_SPLIT = (
-    "is split across ranks by tensor or expert parallelism, whose partial sums can't be made "
-    f"invariant yet. Use DDP or FSDP2, or {WITHOUT_GUARANTEE}."
-)
-_QUANTISED = f"Use float32, bfloat16 or float16 weights, or {WITHOUT_GUARANTEE}."
-
-
-def _parameter_objection(key: str, parameter: Tensor, sharded: bool) -> str | None:
-    kind = type(parameter)
-    if kind.__name__ == "DTensor":
-        axes = parameter.device_mesh.mesh_dim_names or ()  # type: ignore[attr-defined]
-        if not sharded or "tp" in axes or "ep" in axes:
-            return _SPLIT
-    elif kind not in (nn.Parameter, Tensor) and not kind.__module__.startswith("torch."):
-        return f"holds its {key} as a {kind.__name__}, as quantised layers do. {_QUANTISED}"
-    if parameter.dtype not in FLOATS:
-        return f"has a {parameter.dtype} {key}, for which no operator is invariant. {_QUANTISED}"
-    return None
-
-
-def _setting_objection(module: nn.Module) -> str | None:
-    settings = vars(module)
-    if (settings.get("_tp_size") or 1) > 1 or settings.get("_is_expert_parallel"):
-        return _SPLIT
-    if ".quantized" in type(module).__module__:
-        return f"is a quantised layer. {_QUANTISED}"
-    kinds = settings.get("rope_type")
-    for kind in kinds.values() if isinstance(kinds, dict) else (kinds,):
-        if isinstance(kind, str) and ("dynamic" in kind or kind == "longrope"):
-            return (
-                f"uses {kind!r} rotary scaling, which changes every position's angles with the "
-                "batch's longest sequence. Use a fixed scaling such as 'yarn' or 'linear', or "
-                f"{WITHOUT_GUARANTEE}."
-            )
-    return None

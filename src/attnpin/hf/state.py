@@ -1,5 +1,8 @@
-"""What a pinned model carries, and how to find it through the wrappers that training adds."""
+"""What a pinned module carries if it is a transformers model, or holds one."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,26 +12,26 @@ from transformers import PreTrainedModel
 
 from attnpin.dispatch.api import explain
 from attnpin.dispatch.environment import Resolved
+from attnpin.distributed.pins import policy_of as policy_of
 from attnpin.distributed.wrappers import unwrap
-from attnpin.hf import attention, experts, mixers
+from attnpin.hf import attention, experts, internals, layers, mixers
+from attnpin.hf.audits import Audit
 from attnpin.hf.configs import PrivateConfigs
-from attnpin.hf.entries import Audit, Entry
-from attnpin.hf.refusals import check_invariance
-from attnpin.invariance.forwards import Guard, forward_of
-from attnpin.invariance.leaves import forward_for
-from attnpin.invariance.refusals import describe
+from attnpin.hf.entries import ModelEntry
+from attnpin.hf.refusals import check_attention, check_settings
+from attnpin.invariance import leaves
+from attnpin.invariance.forwards import Forward, forward_of
+from attnpin.invariance.state import Pin
 from attnpin.records.errors import BackendError, InvarianceError
 
 
-class Pin:
-    def __init__(self, root: nn.Module, policy: Resolved) -> None:
-        self.root = root
-        self.policy = policy
+class ModelPin(Pin):
+    configs: PrivateConfigs
+
+    def __init__(self, roots: Sequence[nn.Module], policy: Resolved) -> None:
+        super().__init__(roots, policy)
         self.name = attention.register(policy)
-        self.configs = PrivateConfigs(
-            root, self.name, experts.register() if policy.invariant else None
-        )
-        self.audits: WeakKeyDictionary[Any, Audit] = WeakKeyDictionary()  # by cache
+        self.audits: WeakKeyDictionary[Any, Audit] = WeakKeyDictionary()  # by cache or engine
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "audits"}
@@ -39,61 +42,84 @@ class Pin:
         attention.register(self.policy)
         experts.register()
 
+    def check(self) -> None:
+        theirs = self._of_transformers()
+        check_attention([x for x in self.named_modules() if x[1] in theirs], self.policy.invariant)
+        super().check()
+
+    def check_invariance(self) -> None:
+        super().check_invariance()
+        for name, module in self.named_modules():
+            check_settings(name, module)
+
     def install(self) -> None:
-        self.configs.install(self.root)
-        for name, module in self.root.named_modules():
-            if module is self.root or isinstance(module, PreTrainedModel):
-                Entry(module, name, self).install()
-        if self.policy.invariant:
-            self.refresh()
+        for_experts = experts.register() if self.policy.invariant else None
+        self.configs = PrivateConfigs(nn.ModuleList(self.roots), self.name, for_experts)
+        self.configs.install(nn.ModuleList(self.roots))
+        super().install()
 
     def remove(self) -> None:
-        for module in self.root.modules():
-            if (forward := forward_of(module)) is not None:
-                forward.remove()
-        self.configs.remove(self.root)
+        super().remove()
+        if "configs" in vars(self):
+            self.configs.remove(nn.ModuleList(self.roots))
 
-    def refresh(self) -> None:
-        """Catch up with what was done to an invariant model since: adapters, sharding, hooks."""
-        check_invariance(self.root)
-        for name, module in self.root.named_modules():
-            forward = forward_of(module)
-            if forward is None and type(module).forward is nn.Module.forward:
-                continue  # a container
-            if forward is None or not (module._modules or forward.is_outermost()):
-                forward = mixers.forward_for(module, name) or forward_for(module, name)
-                forward.install()
-            forward.label = describe(name, module)
-            if isinstance(forward, Guard):
-                forward.watch_recomputation()
+    def refresh(self) -> bool:
+        changed = super().refresh()
+        for _, module in self.named_modules() if changed else ():
+            entry = forward_of(module)
+            if isinstance(entry, ModelEntry) and isinstance(module, PreTrainedModel):
+                entry.examine()
+        return changed
 
-    def check_in_force(self, module: nn.Module) -> None:
-        config = getattr(module, "config", None)
-        if not isinstance(module, PreTrainedModel) or config is None:
-            return
-        if config._attn_implementation_internal != self.name:
-            raise (InvarianceError if self.policy.invariant else BackendError)(
-                f"This {type(module).__name__} is pinned, but its attn_implementation has since "
-                f"been set to {config._attn_implementation_internal!r}. Call attnpin.unpin(model) "
-                "to use that, or attnpin.pin again."
+    def forward_for(self, module: nn.Module, name: str) -> Forward | None:
+        if isinstance(module, PreTrainedModel):
+            return ModelEntry(module, name, self)
+        if type(module).forward is nn.Module.forward or not self._is_inside_a_model(module, name):
+            return super().forward_for(module, name)
+        special = layers.forward_for(module, name, self.policy.invariant)
+        if special is not None or not self.policy.invariant:
+            return special
+        return mixers.forward_for(module, name) or leaves.forward_for(module, name)
+
+    def hides_attention(self) -> bool:
+        return True
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        with super().suspended(), self.configs.eager():
+            yield
+
+    def check_in_force(self, model: Any) -> None:
+        found = internals.attention_name(model.config)
+        if found != self.name:
+            raise self.error(
+                f"This {type(model).__name__} is pinned, but its attn_implementation has since "
+                f"been set to {found!r}. Call attnpin.unpin(model) to use that, or attnpin.pin "
+                "again."
             )
-        if self.policy.invariant and config._experts_implementation_internal != experts.NAME:
+        if (
+            self.policy.invariant
+            and (found := internals.experts_name(model.config)) != experts.NAME
+        ):
             raise InvarianceError(
-                f"This {type(module).__name__} is pinned, but its experts_implementation has since "
-                f"been set to {config._experts_implementation_internal!r}, which is not invariant. "
-                "Call attnpin.unpin(model) to use that, or attnpin.pin again."
+                f"This {type(model).__name__} is pinned, but its experts_implementation has since "
+                f"been set to {found!r}, which is not invariant. Call attnpin.unpin(model) to use "
+                "that, or attnpin.pin again."
             )
 
+    def _is_inside_a_model(self, module: nn.Module, name: str) -> bool:
+        for root in self.roots:
+            path = list(accumulate(name.split("."), _child, initial=root)) if name else [root]
+            if path[-1] is module:
+                return any(isinstance(each, PreTrainedModel) for each in path)
+        return False
 
-def pins_in(model: nn.Module) -> list[Pin]:
-    forwards = map(forward_of, unwrap(model).modules())
-    return list(dict.fromkeys(forward.pin for forward in forwards if isinstance(forward, Entry)))
+    def _of_transformers(self) -> set[nn.Module]:
+        return {m for name, m in self.named_modules() if self._is_inside_a_model(m, name)}
 
 
-def policy_of(model: nn.Module) -> Resolved | None:
-    """The policy that `model` is pinned to, with the environment folded in. None if unpinned."""
-    forward = forward_of(unwrap(model))
-    return forward.pin.policy if isinstance(forward, Entry) else None
+def _child(parent: Any, key: str) -> Any:
+    return None if parent is None else parent._modules.get(key)
 
 
 def backend_of(model: nn.Module, dtype: torch.dtype | None = None) -> str:

@@ -2,7 +2,8 @@
 
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import CodeType
 from typing import Any
@@ -10,10 +11,13 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_compiling
 
+from attnpin.dispatch.environment import Resolved
 from attnpin.invariance.compilers import warn_unless_bits_are_kept
 from attnpin.invariance.mode import InvariantMode, active_mode
+from attnpin.invariance.own_code import OwnCode
 from attnpin.invariance.refusals import Refusal, describe
 from attnpin.records.errors import InvarianceError
+from attnpin.records.torch_internals import open_mode
 
 _MARK = "_attnpin_forward"
 _CHECKPOINTER = "_gradient_checkpointing_func"
@@ -24,12 +28,20 @@ class ThreadState(threading.local):
     idle: "frozenset[Guard] | None" = None
     # For each guard that has run in a fully watched pass, whether it had anything to do.
     worked: "dict[Guard, bool] | None" = None
-    # Whether this pass repeats a decoding step whose arguments every operator has accepted, with
-    # no gradient, autocast or tracer about. Kernels may then be called directly.
-    rehearsed = False
 
 
 this_thread = ThreadState()
+
+
+@contextmanager
+def in_pass(
+    idle: "frozenset[Guard]" = frozenset(), worked: "dict[Guard, bool] | None" = None
+) -> Iterator[None]:
+    this_thread.idle, this_thread.worked = idle, worked
+    try:
+        yield
+    finally:
+        this_thread.idle = this_thread.worked = None
 
 
 class Forward:
@@ -62,6 +74,24 @@ class Forward:
 
     def install(self) -> None:
         vars(self.module).update({_slot(self.module): self, _MARK: self})
+        self.take_over()
+
+    def take_over(self) -> None:
+        """Change whatever else of the module's this stand-in must."""
+
+    def hand_back(self) -> None:
+        """Undo `take_over`."""
+
+    def is_outdated(self) -> bool:
+        """Whether the module has changed so that it may need another stand-in."""
+        return False
+
+    def chain(self) -> "Iterator[Forward]":
+        """This, and any earlier ones that another library wrapped and will go on calling."""
+        forward: Forward | None = self
+        while forward is not None:
+            yield forward
+            forward = forward.superseded
 
     def is_outermost(self) -> bool:
         return vars(self.module).get(_slot(self.module)) is self
@@ -75,14 +105,16 @@ class Forward:
             if self.previous is not None:
                 settings[slot] = self.previous
         del settings[_MARK]
-        # Another library may have wrapped this object since, and will go on calling it.
-        forward: Forward | None = self
-        while forward is not None:
-            forward.__class__, forward = Forward, forward.superseded
+        for forward in self.chain():
+            forward.hand_back()
+            forward.__class__ = Forward
 
 
 class Guard(Forward):
     """Runs the module's own code under the invariant mode, wherever it is called from."""
+
+    # Set on modules of the user's own, whose calls of SDPA are then run with it.
+    policy: Resolved | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling() and self in (this_thread.idle or ()):
@@ -94,6 +126,10 @@ class Guard(Forward):
     def watch(
         self, function: Callable[..., Any], args: Any, kwargs: Any, lenient: bool = False
     ) -> Any:
+        if self.policy is not None:
+            function = partial(_as_own_code, self.policy, function)
+            if not self.policy.invariant:
+                return function(*args, **kwargs)
         if is_compiling():
             warn_unless_bits_are_kept()
         mode = active_mode()
@@ -141,6 +177,16 @@ class _WatchedCheckpoint:
 
     def _run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return self.guard.watch(function, args, kwargs)
+
+
+def _as_own_code(
+    policy: Resolved, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    code = open_mode(OwnCode)
+    if code is not None and code.policy == policy:
+        return function(*args, **kwargs)
+    with OwnCode(policy):
+        return function(*args, **kwargs)
 
 
 def forward_of(module: nn.Module) -> Forward | None:

@@ -7,19 +7,17 @@ from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
-from torch._C import DisableTorchFunction
-from torch.compiler import is_compiling
 from torch.nn import functional
 
-from attnpin.invariance.forwards import Forward, Guard, this_thread
+from attnpin.invariance.forwards import Forward, Guard
 from attnpin.invariance.mode import InvariantMode
 from attnpin.invariance.refusals import dropout_refusal
 from attnpin.kernels.primitives import Activation
-from attnpin.ops import devices
 from attnpin.ops.activations import activation
 from attnpin.ops.norms import layer_norm, rms_norm
 from attnpin.ops.products import linear
 from attnpin.records.errors import InvarianceError
+from attnpin.records.torch_internals import DisableTorchFunction
 
 _STOCK_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -38,68 +36,99 @@ def _weights(module: Any) -> tuple[Tensor, Tensor | None]:
     return module.weight, module.bias
 
 
-class Linear(Forward):
-    def __call__(self, input: Tensor) -> Tensor:
-        weight, bias = _weights(self.module)
+class Leaf(Guard):
+    """Stands in for the module only while it is as it was found, and is called as it can be."""
+
+    source = ""  # the forward that it was found to equal
+    parameter = ""  # that forward's name for its input
+    settings: tuple[tuple[str, Any], ...] = ()  # those that `compute` doesn't read itself
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        super().__init__(module, name)
+        self.source = _source(module)
+        self.parameter = list(inspect.signature(type(module).forward).parameters)[1]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not args and self.parameter in kwargs:
+            args = (kwargs.pop(self.parameter),)
+        if len(args) != 1 or kwargs or (self.settings and self._was_reconfigured()):
+            return self.watch(self.original, args, kwargs)
         with DisableTorchFunction():
-            if not is_compiling() and this_thread.rehearsed:
-                return devices.primitives(input).linear(input, weight, bias)
-            return linear(input, weight, bias)
+            return self.compute(args[0])
+
+    def compute(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def note_settings(self, *read_at_each_call: str) -> None:
+        skipped = ("training", "forward", *read_at_each_call)
+        public = [item for item in vars(self.module).items() if not item[0].startswith("_")]
+        self.settings = tuple(item for item in public if item[0] not in skipped)
+
+    def is_outdated(self) -> bool:
+        return self.is_outermost() and (
+            self.source != _source(self.module) or self._was_reconfigured()
+        )
+
+    def _was_reconfigured(self) -> bool:
+        for key, before in self.settings:
+            now = getattr(self.module, key, None)
+            if now != before if isinstance(before, (int, float, str)) else now is not before:
+                return True
+        return False
 
 
-class TransposedLinear(Forward):
+class Linear(Leaf):
+    def compute(self, x: Tensor) -> Tensor:
+        return linear(x, *_weights(self.module))
+
+
+class TransposedLinear(Leaf):
     """GPT-2's `Conv1D`."""
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def compute(self, x: Tensor) -> Tensor:
         weight, bias = _weights(self.module)
-        with DisableTorchFunction():
-            return linear(x, weight.T, bias)
+        return linear(x, weight.T, bias)
 
 
-class LayerNorm(Forward):
-    def __call__(self, input: Tensor) -> Tensor:
+class LayerNorm(Leaf):
+    def compute(self, x: Tensor) -> Tensor:
         module: Any = self.module
-        weight, bias = _weights(module)
-        with DisableTorchFunction():
-            return layer_norm(input, weight, bias, module.eps)
+        return layer_norm(x, *_weights(module), module.eps)
 
 
-class Dropout(Forward):
-    def __call__(self, input: Tensor) -> Tensor:
+class Dropout(Leaf):
+    def compute(self, x: Tensor) -> Tensor:
         module: Any = self.module
         if module.training and module.p > 0:
             raise InvarianceError(f"{self.label} {dropout_refusal(module.p)}")
-        return input
+        return x
 
 
-class RMSNorm(Forward):
+class RMSNorm(Leaf):
     eps_name: str
     weight_offset: float  # Gemma multiplies by 1 + weight
     promotes: bool  # a wider weight widens the result
 
-    def __call__(self, hidden_states: Tensor) -> Tensor:
+    def compute(self, x: Tensor) -> Tensor:
         module: Any = self.module
         held, eps = module._parameters, getattr(module, self.eps_name)
         weight = held["weight"] if "weight" in held else module.weight  # noqa: SIM401
-        with DisableTorchFunction():
-            dtype = hidden_states.dtype
-            if self.promotes and weight.dtype != dtype:
-                dtype = torch.promote_types(dtype, weight.dtype)
-            offset = self.weight_offset
-            if not is_compiling() and this_thread.rehearsed:
-                kernels = devices.primitives(hidden_states)
-                return kernels.norm(hidden_states, weight, None, eps, False, offset, dtype)
-            return rms_norm(hidden_states, weight, eps, weight_offset=offset, dtype=dtype)
+        dtype = x.dtype
+        if self.promotes and weight.dtype != dtype:
+            dtype = torch.promote_types(dtype, weight.dtype)
+        return rms_norm(x, weight, eps, weight_offset=self.weight_offset, dtype=dtype)
 
 
-class Activate(Forward):
+class Activate(Leaf):
     kind: Activation
 
-    def __call__(self, input: Tensor) -> Tensor:
-        with DisableTorchFunction():
-            if not is_compiling() and this_thread.rehearsed:
-                return devices.primitives(input).activation(input, self.kind)
-            return activation(input, self.kind)
+    def compute(self, x: Tensor) -> Tensor:
+        return activation(x, self.kind)
+
+
+def _source(module: nn.Module) -> str:
+    forward = type(module).forward
+    return f"{forward.__module__}.{forward.__qualname__}"
 
 
 def forward_for(module: nn.Module, name: str) -> Forward:
@@ -143,6 +172,7 @@ def _as_rms_norm(module: nn.Module, name: str) -> Forward | None:
             forward = RMSNorm(module, name)
             forward.eps_name, forward.weight_offset = found[0], offset
             forward.promotes = narrow.dtype == torch.float32
+            forward.note_settings(found[0])
             return forward
     return None
 
@@ -156,6 +186,7 @@ def _as_activation(module: nn.Module, name: str) -> Forward | None:
         if _agree(result, _STOCK_ACTIVATIONS[kind](x)):
             forward = Activate(module, name)
             forward.kind = kind
+            forward.note_settings()
             return forward
     return None
 

@@ -7,15 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
-from attnpin.invariance.operators import EXACT, RULES, SOUND_IN_EAGER, UNSOUND
+from attnpin.invariance.operators import COMPLEX_RULES, EXACT, RULES, SOUND_IN_EAGER, UNSOUND
 from attnpin.invariance.refusals import FLOATS, WITHOUT_GUARANTEE, Refusal
+from attnpin.records.torch_internals import (
+    DisableTorchFunction,
+    OpOverloadPacket,
+    never_compile_alone,
+    open_mode,
+)
 
 _COMPILER = ("torch._inductor", "torch._functorch")
+_SINGLE = (*FLOATS, torch.complex64)
 _ALIASES = {"axis": "dim", "keepdims": "keepdim", "mat2": "other"}
 
 
@@ -26,29 +31,35 @@ class InvariantMode(TorchFunctionMode):
         self.lenient = False
         # Whether an eager operator has been replaced, or let through by leniency.
         self.worked = False
+        # What the latest operator that leniency let through would have been refused for.
+        self.excused: str | None = None
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         name = func.__name__
-        if isinstance(func, torch._ops.OpOverloadPacket):
+        if isinstance(func, OpOverloadPacket):
             name = f"torch.ops.{name}"  # another library's `linear` is not torch's
-        if name in EXACT or (name in SOUND_IN_EAGER and not kwargs and not is_compiling()):
+        if name in EXACT:
+            return func(*args, **kwargs)
+        sound = name in SOUND_IN_EAGER and not (args and _is_complex(args[0]))
+        if sound and not kwargs and not is_compiling():
             return func(*args, **kwargs)
         given = _floats_in((args, tuple(kwargs.values())))
         if name in RULES and given and kwargs.get("out") is None:
-            result = _replace(RULES[name], given, args, kwargs)
+            result = _replace(name, RULES[name], given, args, kwargs)
             if result is not None:
                 self._note_work(name != "dropout")
                 return result
         result = func(*args, **kwargs)
         # An operator that returns nothing has written somewhere.
         computed = len(given if result is None else _floats_in(result)) > 0
-        if (computed and name not in SOUND_IN_EAGER) or (computed and given) or name in UNSOUND:
+        if (computed and not sound) or (computed and given) or name in UNSOUND:
             if not self.lenient and not _is_torchs_own_call():
                 raise Refusal(_complaint(name, given))
-            self._note_work(self.lenient)
+            if self.lenient and not is_compiling():
+                self.worked, self.excused = True, _complaint(name, given)
         return result
 
     def _note_work(self, worked: bool) -> None:
@@ -56,27 +67,45 @@ class InvariantMode(TorchFunctionMode):
             self.worked = True
 
 
-# After a graph break, Dynamo would compile this function anew for each eager operator. It still
-# inlines it into the graphs that it traces.
-set_code_exec_strategy(
-    InvariantMode.__torch_function__.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
-)
+class Allowing(TorchFunctionMode):
+    """Lies above an `InvariantMode`, with rules that are safe in one module's code alone."""
+
+    def __init__(self, rules: dict[str, Callable[..., Any]]) -> None:
+        super().__init__()
+        self.rules = rules
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, func.__name__
+        if name in self.rules and (given := _floats_in(args)):
+            result = _replace(name, self.rules[name], given, args, kwargs)
+            if result is not None:
+                return result
+        return func(*args, **kwargs)
+
+
+# After a graph break, Dynamo would compile these anew for each eager operator.
+never_compile_alone(InvariantMode.__torch_function__.__code__)
+never_compile_alone(Allowing.__torch_function__.__code__)
 
 
 def active_mode() -> InvariantMode | None:
-    for depth in range(torch._C._len_torch_function_stack()):
-        mode = torch._C._get_function_stack_at(depth)
-        if isinstance(mode, InvariantMode):
-            return mode
-    return None
+    return open_mode(InvariantMode)
+
+
+def _is_complex(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dtype.is_complex
 
 
 def _replace(
-    rule: Callable[..., Any], given: list[Tensor], args: Any, kwargs: dict[str, Any]
+    name: str, rule: Callable[..., Any], given: list[Tensor], args: Any, kwargs: dict[str, Any]
 ) -> Any:
     if any(x.dtype not in FLOATS for x in given):
-        return None
-    with torch._C.DisableTorchFunction():
+        if name not in COMPLEX_RULES or any(x.dtype not in _SINGLE for x in given):
+            return None
+        rule = COMPLEX_RULES[name]
+    with DisableTorchFunction():
         return rule(*args, **{_ALIASES.get(k, k): v for k, v in kwargs.items() if k != "out"})
 
 

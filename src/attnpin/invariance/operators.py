@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from attnpin.invariance import replacements
+from attnpin.invariance import patches, replacements
 from attnpin.ops import opaque
 
 Rule = Callable[..., Any]
@@ -20,6 +20,7 @@ _EXACT = """
     narrow select chunk split split_with_sizes tensor_split unbind cat concat concatenate stack
     hstack vstack repeat repeat_interleave tile roll flip pad tril triu outer
     contiguous clone detach copy requires_grad retain_grad register_hook record_stream pin_memory
+    unfold pixel_shuffle pixel_unshuffle swapdims diag_embed meshgrid view_as_complex view_as_real
     to type type_as float bfloat16 half double cpu cuda
     tensor as_tensor scalar_tensor arange eye empty zeros ones full empty_like zeros_like ones_like
     full_like new_empty new_zeros new_ones new_full new_tensor fill zero
@@ -64,6 +65,9 @@ _REPLACED: dict[str, Rule] = {
     **dict.fromkeys(("pow", "__pow__"), replacements.power),
     "square": replacements.square,
     "rsqrt": replacements.rsqrt,
+    "polar": replacements.polar,
+    **dict.fromkeys(("conv2d", "conv3d"), patches.convolution),
+    "avg_pool2d": patches.average,
     "dropout": replacements.dropout,
     "scaled_dot_product_attention": replacements.own_attention,
     "multi_head_attention_forward": replacements.own_attention,
@@ -86,6 +90,11 @@ def _and_in_place(rules: dict[str, Rule]) -> dict[str, Rule]:
 SOUND_IN_EAGER = frozenset(_and_in_place(_SOUND_IN_EAGER)) | {"__idiv__"}
 RULES = _and_in_place(_SOUND_IN_EAGER | _REPLACED)
 RULES["__idiv__"] = RULES["div_"]
+
+# For complex64, which some rotary tables are held in.
+COMPLEX_RULES: dict[str, Rule] = dict.fromkeys(
+    ("mul", "multiply", "__mul__", "__rmul__"), replacements.multiply_complex
+)
 
 # They give no floats, yet are random or hand a tensor to code that can't be watched.
 UNSOUND = frozenset(

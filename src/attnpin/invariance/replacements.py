@@ -14,6 +14,7 @@ from attnpin.ops import norms, probabilities, products
 from attnpin.ops.activations import activation
 from attnpin.ops.opaque import divide, elementwise
 from attnpin.ops.reductions import row_sum
+from attnpin.records.torch_internals import base_of
 
 Dims = int | tuple[int, ...] | list[int] | None
 
@@ -25,7 +26,7 @@ def _is_last(x: Tensor, dim: Dims) -> bool:
 
 
 def _is_weight(x: Tensor) -> bool:
-    return isinstance(x, nn.Parameter) or isinstance(x._base, nn.Parameter)
+    return isinstance(x, nn.Parameter) or isinstance(base_of(x), nn.Parameter)
 
 
 def _result_dtype(x: Tensor, dtype: torch.dtype | None) -> torch.dtype:
@@ -231,6 +232,25 @@ def multiply(input: Any, other: Any) -> Any:
     if _with_scalar(other, input):
         input, other = other, input
     return elementwise("mul", input, other) if _with_scalar(input, other) else input * other
+
+
+def polar(abs: Tensor, angle: Tensor) -> Tensor:
+    parts = [abs * elementwise(name, angle) for name in ("cos", "sin")]
+    return torch.view_as_complex(torch.stack(parts, -1))
+
+
+def multiply_complex(input: Any, other: Any) -> Tensor:
+    """torch fuses a multiply and an add for some elements, and not for others."""
+    if not (isinstance(input, Tensor) and input.is_complex()):
+        input, other = other, input
+    a, b = torch.view_as_real(input.resolve_conj()).unbind(-1)
+    if isinstance(other, Tensor) and other.is_complex():
+        c, d = torch.view_as_real(other.resolve_conj()).unbind(-1)
+    elif isinstance(other, complex):
+        c, d = other.real, other.imag  # type: ignore[assignment]
+    else:
+        return torch.view_as_complex(torch.stack([a * other, b * other], -1))
+    return torch.view_as_complex(torch.stack([a * c - b * d, a * d + b * c], -1))
 
 
 def add(input: Any, other: Any, *, alpha: float = 1) -> Any:

@@ -5,7 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from attnpin.records.torch_internals import (
+    dispatch_modes_open,
+    has_dual_level,
+    is_jit_tracing,
+    is_transforming,
+)
 
 _LIBRARY = torch.library.Library("attnpin", "FRAGMENT")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -13,7 +19,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 def _is_observed() -> bool:
     """Whether something records operators, and would miss a direct call."""
-    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+    return bool(dispatch_modes_open() or is_jit_tracing())
 
 
 def _function(name: str, **methods: Callable[..., Any]) -> Any:
@@ -65,7 +71,7 @@ def operator(
     def call(*inputs: Any) -> Any:
         if torch.compiler.is_compiling():
             return registered(*inputs)
-        if torch._C._are_functorch_transforms_active():
+        if is_transforming():
             return transformable.apply(*inputs)
         first = inputs[0]
         if type(first) not in _PLAIN_TYPES or first.is_meta or _is_observed():
@@ -74,7 +80,7 @@ def operator(
             for value in inputs:
                 if isinstance(value, Tensor) and value.requires_grad:
                     return function.apply(*inputs)
-        if forward_ad._current_level >= 0:  # refuses a tangent instead of dropping it
+        if has_dual_level():  # refuses a tangent instead of dropping it
             return function.apply(*inputs)
         return kernel(*inputs)
 

@@ -26,6 +26,10 @@ class Way(NamedTuple):
     cache: str | None = None  # "dynamic" or "static"
     gradients: bool = False
     threads: int | None = None
+    positions: bool = True  # whether the model is given them
+
+
+Runner = Callable[[Any, list[Tensor], Way, Callable[[Tensor, Tensor], None]], None]
 
 
 def _alone(rows: list[Tensor]) -> list[Feed]:
@@ -39,6 +43,15 @@ def _packed(rows: list[Tensor]) -> list[Feed]:
 def _padded(side: str, rows: list[Tensor]) -> list[Feed]:
     places_BS = pad_sequence(rows, batch_first=True, padding_value=PADDING, padding_side=side)
     return [Feed(places_BS, (places_BS != PADDING).long())]
+
+
+def _with_holes(rows: list[Tensor]) -> list[Feed]:
+    def holed(row: Tensor, size: int) -> Tensor:
+        return torch.cat(
+            [row[: len(row) // 2], row.new_full((size,), PADDING), row[len(row) // 2 :]]
+        )
+
+    return _padded("left", [holed(row, size) for size, row in enumerate(rows, 2)])
 
 
 def _in_steps(ends: Callable[[int], Sequence[int]], rows: list[Tensor]) -> list[Feed]:
@@ -62,6 +75,7 @@ def on_threads(count: int) -> Way:
 ALONE = Way("one sequence at a time", _alone)
 TRAINING = Way("right-padded, gradients on", partial(_padded, "right"), gradients=True)
 LEFT_PADDED = Way("left-padded", partial(_padded, "left"))
+HOLES = Way("padded between tokens, no position_ids", _with_holes, positions=False)
 PACKED = Way("packed", _packed)
 CHUNKED = Way(
     "chunked prefill",
@@ -91,16 +105,29 @@ def run(
     rows = torch.arange(len(tokens_T), device=tokens_T.device).split([len(s) for s in sequences])
     accepted = inspect.signature(model.forward).parameters
     shared = _cache_arguments(model, accepted, way.cache, max(map(len, sequences)))
-    if getattr(model.config, "output_router_logits", False):
+    if getattr(model.config.get_text_config(), "output_router_logits", False):
         shared["output_router_logits"] = False  # the loss made from them can't follow a cache
     with thread_count(way.threads), torch.set_grad_enabled(way.gradients):
         for places_BS, mask_BK in way.feeds(list(rows)):
             real_BS = places_BS != PADDING
             arguments = {"input_ids": tokens_T[places_BS] * real_BS, "attention_mask": mask_BK}
-            if "position_ids" in accepted:
+            if way.positions and "position_ids" in accepted:
                 arguments["position_ids"] = positions_T[places_BS] * real_BS
             output = model(**arguments, **shared, return_dict=True)
             receive(places_BS, output["logits" if "logits" in output else "last_hidden_state"])
+
+
+def in_order(runner: Runner, model: Any, sequences: list[Tensor], way: Way) -> Tensor:
+    """`[tokens, values]`: all that `runner` gives for real tokens, in the sequences' order."""
+    places, rows = [], []
+
+    def keep(places_BS: Tensor, output_BSV: Tensor) -> None:
+        places_BS = places_BS[:, : output_BSV.shape[1]].cpu()
+        places.append(places_BS[places_BS != PADDING])
+        rows.append(output_BSV.detach().cpu()[places_BS != PADDING])
+
+    runner(model, sequences, way, keep)
+    return torch.cat(rows)[torch.cat(places).argsort()]
 
 
 def _cache_arguments(model: Any, accepted: Any, kind: str | None, length: int) -> dict[str, Any]:

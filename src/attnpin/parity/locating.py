@@ -7,15 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnpin.parity.batching import PADDING, Way, run
+from attnpin.parity.batching import PADDING, Runner, Way, run
 
 # A module's name, "input" or "output", and how many times that had been seen in the pass.
 Event = tuple[str, str, int]
 
 
-def first_difference(model: nn.Module, sequences: list[Tensor], one: Way, other: Way) -> str | None:
+def first_difference(
+    model: nn.Module, sequences: list[Tensor], one: Way, other: Way, runner: Runner = run
+) -> str | None:
     """The name of the first module to get the same values both ways and give different ones."""
-    first, second = _trace(model, sequences, one), _trace(model, sequences, other)
+    first, second = (_trace(runner, model, sequences, way) for way in (one, other))
     for event, (values, caller) in first.items():
         others = second[event][0] if event in second else {}
         shared = [place for place in values if place in others]
@@ -31,7 +33,7 @@ def _same(a: Tensor, b: Tensor) -> bool:
 
 
 def _trace(
-    model: nn.Module, sequences: list[Tensor], way: Way
+    runner: Runner, model: nn.Module, sequences: list[Tensor], way: Way
 ) -> dict[Event, tuple[dict[int, Tensor], str]]:
     """Each token's values at every module's input and output, in the order of running."""
     trace: dict[Event, tuple[dict[int, Tensor], str]] = {}
@@ -68,7 +70,7 @@ def _trace(
                 module.register_forward_pre_hook(partial(before, name), with_kwargs=True)
             )
             handles.append(module.register_forward_hook(partial(after, name)))
-        run(model, sequences, way, sort_by_token)
+        runner(model, sequences, way, sort_by_token)
     finally:
         for handle in handles:
             handle.remove()

@@ -73,8 +73,10 @@ def compare(
 
 
 def ways_for(model: Any) -> list[Way]:
+    from attnpin.hf.internals import forwards_keywords  # which needs transformers
+
     ways = [batching.TRAINING, batching.LEFT_PADDED, ALONE, batching.CHUNKED]
-    if getattr(model, "_supports_attention_backend", False):
+    if forwards_keywords(model):
         ways.insert(2, batching.PACKED)
     if model.device.type == "cpu":
         ways.append(batching.on_threads(1 if torch.get_num_threads() > 1 else 2))

@@ -1,22 +1,9 @@
 """Keeping plain Python out of a tracer's sight."""
 
-from collections.abc import Callable
-from typing import TypeVar
-
 import torch
 from torch import Tensor
 
-Function = TypeVar("Function", bound=Callable[..., object])
-
-
-def constant(function: Function) -> Function:
-    """Have Dynamo run `function` while tracing and keep its result. Arguments must be plain values.
-
-    This is all that `torch.compiler.assume_constant_result` does, but that imports Dynamo, which
-    would add seconds to `import attnpin` and load Triton.
-    """
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
+from attnpin.records.torch_internals import constant as constant
 
 
 def is_traced(x: Tensor) -> bool:

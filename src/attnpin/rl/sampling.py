@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
 
 from attnpin.distributed import wrappers
-from attnpin.hf.inputs import cache_in
+from attnpin.hf.arguments import cache_in
 from attnpin.ops.logprobs import check_temperature
 from attnpin.rl import caches, drawing, internals, media, settings
 from attnpin.rl.inputs import check_positions, language_model, real_tokens, without_router_loss

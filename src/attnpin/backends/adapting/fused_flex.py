@@ -15,7 +15,7 @@ from attnpin.backends.adapting.adapter import Result
 from attnpin.backends.adapting.blocks import BLOCK, SINK
 from attnpin.backends.adapting.tables import look_up
 from attnpin.records.errors import BackendError
-from attnpin.records.tracing import constant
+from attnpin.records.torch_internals import constant, current_trace, inductor_default, mark_dynamic
 
 INVARIANT_TILE = 16
 
@@ -166,7 +166,7 @@ def _with_free_lengths(name: str, x: Tensor) -> Tensor:
     free = _free_dimensions(name, x)
     for dimension, size in enumerate(x.shape):
         if size > 1 and dimension in free:
-            torch._dynamo.maybe_mark_dynamic(x, dimension)
+            mark_dynamic(x, dimension)
     return x
 
 
@@ -195,14 +195,10 @@ def _compiled(settings: Settings, kinds: tuple[Any, ...]) -> Callable[..., Resul
 @constant
 def _check_outer_compiler(deterministic: bool) -> bool:
     """Warn if whoever is tracing us won't fuse flex. True if they'd autotune it and mustn't."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-    from torch._inductor import config
-
-    try:
-        compiler = InstructionTranslator.current_tx().output.compiler_fn
-    except AttributeError:  # traced by something other than Dynamo
+    trace = current_trace()
+    if trace is None:
         return False
-    name = getattr(compiler, "_compiler_name", None)
+    name = trace.compiler
     if name in ("eager", "aot_eager"):
         warnings.warn(
             f"torch.compile's {name!r} backend runs flex unfused, holding every score in memory. "
@@ -211,8 +207,8 @@ def _check_outer_compiler(deterministic: bool) -> bool:
         )
     if name != "inductor" or not deterministic:
         return False
-    asked = getattr(getattr(compiler, "_torchdynamo_orig_backend", None), "config", {})
-    autotunes = any(asked.get(option, getattr(config, option)) for option in inductor_configs(True))
+    asked = trace.inductor_options
+    autotunes = any(asked.get(name, inductor_default(name)) for name in inductor_configs(True))
     if autotunes:  # without fullgraph, Dynamo swallows the error and runs that part eagerly
         warnings.warn(_AUTOTUNED_OUTSIDE, stacklevel=1)
     return autotunes

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from attnpin.hf.state import pins_in
 from attnpin.invariance import compilers
 from attnpin.invariance.compilers import EXACT_OPTIONS
+from attnpin.invariance.state import pins_in
 from attnpin.records.errors import InvarianceError
+from attnpin.records.torch_internals import options_of_mode
 
 
 def compile(model: nn.Module, **keywords: Any) -> Any:
@@ -18,9 +19,9 @@ def compile(model: nn.Module, **keywords: Any) -> Any:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module.")
-    invariant_pins = [pin for pin in pins_in(model) if pin.policy.invariant]
+    pins = pins_in(model)
     if keywords.get("backend", "inductor") == "inductor":
-        if invariant_pins and not compilers.INDUCTOR_CAN_BE_EXACT:
+        if any(pin.policy.invariant for pin in pins) and not compilers.INDUCTOR_CAN_BE_EXACT:
             raise InvarianceError(
                 f"Inductor in torch {torch.__version__} can't keep an invariant model's bits. "
                 "Upgrade to torch 2.13 or later, or pass backend='aot_eager'."
@@ -32,14 +33,9 @@ def compile(model: nn.Module, **keywords: Any) -> Any:
                     f"options sets {name} to {given[name]!r}, which changes bits; it must be "
                     f"{needed!r}. Leave it out, or use torch.compile."
                 )
-        keywords["options"] = {**_options_of(mode, keywords), **given, **EXACT_OPTIONS}
-    for pin in invariant_pins:
+        # torch.compile takes a mode or options, never both.
+        implied = {} if mode is None else options_of_mode(mode, keywords.get("dynamic"))
+        keywords["options"] = {**implied, **given, **EXACT_OPTIONS}
+    for pin in pins:
         pin.refresh()  # which a compiled pass never does
     return torch.compile(model, **keywords)
-
-
-def _options_of(mode: str | None, keywords: dict[str, Any]) -> dict[str, Any]:
-    """torch.compile takes a mode or options, never both."""
-    from torch._inductor import list_mode_options
-
-    return {} if mode is None else list_mode_options(mode, keywords.get("dynamic"))

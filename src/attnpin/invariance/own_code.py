@@ -1,0 +1,60 @@
+"""What a pin does to code of the user's own: it takes over attention, and lets a loss through."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from attnpin.dispatch.enclosing import PinnedCode
+from attnpin.invariance.sdpa import scaled_dot_product_attention
+from attnpin.ops.logprobs import logprobs
+from attnpin.records.errors import BackendError, InvarianceError
+from attnpin.records.torch_internals import DisableTorchFunction, never_compile_alone
+
+_UNREACHABLE = frozenset({"multi_head_attention_forward", "flex_attention", "varlen_attn"})
+# Meant to sum over the batch.
+_LOSSES = frozenset(
+    {"cross_entropy", "nll_loss", "kl_div", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"}
+    | {"binary_cross_entropy", "binary_cross_entropy_with_logits"}
+)
+
+
+class OwnCode(PinnedCode):
+    """Lies above any `InvariantMode`, which sees whatever this passes on."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, func.__name__
+        if name == "scaled_dot_product_attention":
+            if not is_compiling():
+                self.attended = True
+            with DisableTorchFunction():
+                return scaled_dot_product_attention(self.policy, *args, **kwargs)
+        if name in _UNREACHABLE:
+            raise (InvarianceError if self.policy.invariant else BackendError)(
+                f"A pinned module calls {name}, which a pin can't reach. Use attnpin.Attention or "
+                "torch.nn.functional.scaled_dot_product_attention."
+            )
+        if name in _LOSSES and self.policy.invariant:
+            with DisableTorchFunction():
+                if kwargs.get("reduction") in ("mean", "sum", "batchmean"):
+                    return func(*args, **kwargs)
+                if name == "cross_entropy" and (each := _each_loss(*args, **kwargs)) is not None:
+                    return each
+        return func(*args, **kwargs)
+
+
+never_compile_alone(OwnCode.__torch_function__.__code__)
+
+
+def _each_loss(
+    logits_RV: Tensor, targets_R: Tensor, *, ignore_index: int, reduction: str, **others: Any
+) -> Tensor | None:
+    """An unreduced cross-entropy is how many programs take logprobs."""
+    if logits_RV.ndim != 2 or targets_R.ndim != 1:
+        return None
+    if any(isinstance(value, Tensor) or value for value in others.values()):
+        return None
+    scored_R = targets_R != ignore_index
+    return (-logprobs(logits_RV, targets_R * scored_R)).where(scored_R, 0.0).to(logits_RV.dtype)

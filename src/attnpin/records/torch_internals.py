@@ -1,0 +1,123 @@
+"""torch's private names. Each is looked up with no default, so that a rename fails loudly.
+
+A module's own tables (`_modules`, `_parameters`, `_buffers` and those of its hooks) are read
+directly wherever they are needed. The contract tests cover them too.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from types import CodeType
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction as DisableTorchFunction
+from torch._ops import OpOverloadPacket as OpOverloadPacket
+from torch.autograd import forward_ad
+from torch.overrides import _pop_mode_temporarily
+from torch.utils._python_dispatch import _disable_current_modes
+
+Function = TypeVar("Function", bound=Callable[..., object])
+Mode = TypeVar("Mode")
+
+assert_async = torch._assert_async
+dispatch_modes_open = torch._C._len_torch_dispatch_stack
+function_modes_open = torch._C._len_torch_function_stack
+function_modes_enabled = torch._C._is_torch_function_mode_enabled
+is_jit_tracing = torch._C._is_tracing
+is_transforming = torch._C._are_functorch_transforms_active
+without_dispatch_modes: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
+without_innermost_mode: Callable[[], AbstractContextManager[Any]] = _pop_mode_temporarily
+
+
+def has_dual_level() -> bool:
+    """Whether forward-mode differentiation is on."""
+    return forward_ad._current_level >= 0
+
+
+def version_of(x: Tensor) -> int:
+    """Goes up at each write to `x`. An inference tensor has none."""
+    return x._version
+
+
+def base_of(x: Tensor) -> Tensor | None:
+    """The tensor that `x` is a view of."""
+    return x._base
+
+
+def open_mode(kind: type[Mode]) -> Mode | None:
+    """This thread's innermost `TorchFunctionMode` of that kind."""
+    for depth in range(torch._C._len_torch_function_stack() - 1, -1, -1):
+        mode = torch._C._get_function_stack_at(depth)
+        if isinstance(mode, kind):
+            return mode
+    return None
+
+
+def innermost_mode() -> Any:
+    depth = torch._C._len_torch_function_stack()
+    return torch._C._get_function_stack_at(depth - 1) if depth else None
+
+
+def constant(function: Function) -> Function:
+    """Have Dynamo run `function` while tracing and keep its result. Arguments must be plain values.
+
+    This is all that `torch.compiler.assume_constant_result` does, but that imports Dynamo, which
+    would add seconds to `import attnpin` and load Triton.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def never_compile_alone(code: CodeType) -> None:
+    """Dynamo still inlines this code into the graphs that it traces."""
+    from torch._C._dynamo.eval_frame import set_code_exec_strategy
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+    set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+def mark_dynamic(x: Tensor, dimension: int) -> None:
+    from torch._dynamo import maybe_mark_dynamic
+
+    maybe_mark_dynamic(x, dimension)
+
+
+def options_of_mode(mode: str, dynamic: bool | None) -> dict[str, Any]:
+    from torch._inductor import list_mode_options
+
+    return list_mode_options(mode, dynamic)
+
+
+def inductor_default(option: str) -> Any:
+    from torch._inductor import config
+
+    return getattr(config, option)
+
+
+class Trace(NamedTuple):
+    graph: Any  # the same object throughout one trace
+    compiler: str
+    backend: Any
+
+    @property
+    def inductor_options(self) -> Mapping[str, Any]:
+        """Those given to this one `torch.compile`, whose compiler must be "inductor"."""
+        return self.backend.config
+
+
+def current_trace() -> Trace | None:
+    """For a `constant` function to call. None if the tracer is not Dynamo."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    current = InstructionTranslator.current_tx
+    try:
+        translator = current()
+    except AttributeError:  # Dynamo has never run on this thread
+        return None
+    if translator is None:
+        return None
+    compiler = translator.output.compiler_fn
+    if torch.compiler.is_exporting():
+        return Trace(translator.output, "export", compiler)
+    return Trace(translator.output, compiler._compiler_name, compiler._torchdynamo_orig_backend)
