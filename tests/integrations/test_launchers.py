@@ -27,7 +27,9 @@ def megatrons_parser():
         "--attention-backend", type=AttnBackend.__getitem__, default=AttnBackend.auto
     )
     parser.add_argument("--flash-attention-version", type=int)
-    for flag in ("--deterministic-mode", "--batch-invariant-mode", "--use-flash-attn"):
+    parser.add_argument("--attention-dropout", type=float, default=0.1)
+    parser.add_argument("--spec")
+    for flag in ("--deterministic-mode", "--batch-invariant-mode", "--use-flash-attn", "--bf16"):
         parser.add_argument(flag, action="store_true")
     return parser
 
@@ -98,6 +100,7 @@ def test_the_settings_pass_megatrons_own_check(backend):
     switches = "".join(variables[f"NVTE_{kind}_ATTN"] for kind in ("FLASH", "FUSED", "UNFUSED"))
     assert switches == MEGATRON_CHECK[args.attention_backend.name]
     assert args.deterministic_mode
+    assert args.spec == ("local" if backend == "local" else None)
     assert variables["NVTE_ALLOW_NONDETERMINISTIC_ALGO"] == "0"
     assert variables["NCCL_ALGO"] == "Ring"
 
@@ -111,6 +114,15 @@ def test_the_settings_leave_one_generation(monkeypatch, generation):
     request = Request(KNOWN_DEVICES["h100"], torch.bfloat16, 128, 128)
     assert choose(request, resolve("flash"), AssumedMachine()) == generation
     assert "Older TransformerEngine releases ignore" in settings.warnings[0]
+
+
+def test_invariance_sets_what_megatrons_mode_asserts():
+    args = megatrons_parser().parse_args(launch_settings("flash4", invariant=True).flags)
+    assert (args.flash_attention_version, args.attention_dropout, args.bf16) == (4, 0, True)
+    assert policy_from_args(args) == Policy("flash4", deterministic=True, invariant=True)
+    assert "FlashAttention 3 or 4" in launch_settings("flash2", invariant=True).warnings[-1]
+    with pytest.raises(ValueError, match="Choose flash3 or flash4"):
+        launch_settings("fused", invariant=True)
 
 
 def test_settings_may_come_as_a_dictionary():

@@ -41,7 +41,7 @@ def policy_from_args(args: Any) -> Policy:
     """The whole policy, from `add_arguments`' flags and from Megatron's own.
 
     Megatron's are `attention_backend`, `use_flash_attn`, `flash_attention_version`,
-    `deterministic_mode` and `batch_invariant_mode`. What `args` lacks is left unsaid. A
+    `deterministic_mode` and `batch_invariant_mode`. What `args` lacks is left unset. A
     dictionary will do.
     """
     if isinstance(args, Mapping):  # getattr would find nothing, and drop every setting
@@ -117,6 +117,7 @@ def launch_settings(
             "NVTE_DEBUG_LEVEL=1."
         )
     if megatron_name == "local":
+        settings.flags.extend(["--spec", "local"])  # which Megatron asserts
         settings.warnings.append(
             "Megatron's `local` bypasses TransformerEngine and switches off all its backends, "
             "which rules out attnpin's `reference` on CUDA. `unfused` doesn't."
@@ -126,7 +127,7 @@ def launch_settings(
     if deterministic or invariant:
         _add_determinism(settings, megatron_name)
     if invariant:
-        _add_invariance(settings, megatron_name)
+        _add_invariance(settings, name, megatron_name)
     return settings
 
 
@@ -152,11 +153,19 @@ def _add_determinism(settings: LaunchSettings, megatron_name: str) -> None:
         )
 
 
-def _add_invariance(settings: LaunchSettings, megatron_name: str) -> None:
+def _add_invariance(settings: LaunchSettings, name: str, megatron_name: str) -> None:
     if megatron_name != "flash":
         raise ValueError(
             f"Megatron's batch-invariant mode needs FlashAttention, not {megatron_name!r}. "
-            "Choose flash2, flash3 or flash4."
+            "Choose flash3 or flash4."
         )
     settings.variables["ATTNPIN_INVARIANT"] = "1"
-    settings.flags.append("--batch-invariant-mode")
+    settings.flags.extend(["--batch-invariant-mode", "--bf16", "--attention-dropout", "0"])
+    if name in ("flash3", "flash4"):
+        settings.flags.extend(["--flash-attention-version", name[-1]])
+        settings.warnings.append("megatron-core 0.16 has no --flash-attention-version: drop it.")
+    else:
+        settings.warnings.append(
+            "megatron-core 0.21's batch-invariant mode needs FlashAttention 3 or 4, named, and "
+            "refuses these flags. Choose flash3 or flash4, unless yours is as old as 0.16."
+        )
