@@ -8,17 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-Seeds = Sequence[int] | Tensor | None
+Seeds = Sequence[int] | Tensor
 
 # Weights become integers, whose sums have no order to depend on. A token under 2**-40 of the
 # likeliest is never drawn, and 2**23 tokens fit in 63 bits.
 _WEIGHT_SCALE = 2.0**40
 
 
+def fresh_seeds(prompts: int) -> Tensor:
+    """From torch's own generator, so that `torch.manual_seed` repeats a run."""
+    return torch.randint(2**63 - 1, (prompts,), device="cpu")
+
+
 def streams(seeds: Seeds, prompts: int, samples: int) -> list[np.random.Generator]:
-    """One for each sample of each prompt. Without seeds, torch's own generator supplies them."""
-    if seeds is None:
-        seeds = torch.randint(2**63 - 1, (prompts,), device="cpu")
+    """One for each sample of each prompt."""
     # A huge range is refused by its length, without being read.
     numbers = seeds if isinstance(seeds, range) else _integers(seeds)
     if len(numbers) != prompts:

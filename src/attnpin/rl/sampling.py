@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
 
 from attnpin.distributed import wrappers
+from attnpin.distributed.agreement import check_same_call, from_first_rank
 from attnpin.hf.arguments import cache_in
 from attnpin.ops.logprobs import check_temperature
 from attnpin.rl import caches, drawing, internals, media, settings
@@ -55,7 +56,7 @@ def rollout(
     *,
     max_new_tokens: int,
     temperature: float = 1.0,
-    seeds: drawing.Seeds = None,
+    seeds: drawing.Seeds | None = None,
     return_sampling_mask: bool = False,
     **generate_keywords: Any,
 ) -> Rollout:
@@ -78,6 +79,17 @@ def rollout(
         generate_keywords: as for `generate`: settings, which override the model's
             `generation_config`, and inputs such as `pixel_values`.
     """
+    check_same_call(
+        model,
+        "rollout",
+        input_ids=input_ids,
+        attention_mask=attention_mask,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        seeds=seeds,
+        return_sampling_mask=return_sampling_mask,
+        **generate_keywords,
+    )
     check_temperature(temperature)
     root, home, keywords = language_model(model), input_ids, generate_keywords
     real_BP = real_tokens(root, input_ids, attention_mask)
@@ -87,6 +99,8 @@ def rollout(
     )
     check_positions(root, real_BP, max_new_tokens)
     samples, cache = config.num_return_sequences, cache_in(keywords)
+    if seeds is None:
+        seeds = from_first_rank(model, drawing.fresh_seeds(len(input_ids)))
     streams = drawing.streams(seeds, len(input_ids), samples)
     if not caches.cached(cache):
         media.warn_if_missing(root, input_ids[real_BP], keywords)

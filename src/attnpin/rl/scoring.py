@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.utils import output_capturing
 
 from attnpin.dispatch.environment import warn_once
+from attnpin.distributed.agreement import check_same_call
 from attnpin.distributed.wrappers import as_prepared, gathered
 from attnpin.hf.entries import LAST_HIDDEN
 from attnpin.hf.state import policy_of
@@ -65,6 +66,16 @@ def score(
         model_inputs: `pixel_values` and the like, as they were given to `rollout`, or for every
             row. Those with an entry for each token may cover the prompts alone.
     """
+    check_same_call(
+        model,
+        "score",
+        input_ids=input_ids,
+        attention_mask=attention_mask,
+        temperature=temperature,
+        completion_mask=completion_mask,
+        sampling_mask=sampling_mask,
+        **model_inputs,
+    )
     root = language_model(model)
     real_BS = real_tokens(root, input_ids, attention_mask)
     wanted_BS = real_BS & as_boolean("completion_mask", completion_mask, input_ids)
