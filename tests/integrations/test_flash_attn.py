@@ -10,6 +10,8 @@ from support.oracle import assert_accurate, oracle
 
 import attnpin
 from attnpin.integrations import flash_attn
+from attnpin.integrations.flash_attn import bert_padding, flash_attn_interface
+from attnpin.integrations.flash_attn.layers.rotary import apply_rotary_emb
 
 OPTIONS = (
     "dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, "
@@ -30,6 +32,11 @@ SIGNATURES = {
         "rotary_interleaved=True, alibi_slopes=None, num_splits=0, return_softmax_lse=False"
     ),
     "unpad_input": "hidden_states, attention_mask, unused_mask=None",
+    "index_first_axis": "input, indices",
+    "apply_rotary_emb": (
+        "x, cos, sin, interleaved=False, inplace=False, seqlen_offsets=0, cu_seqlens=None, "
+        "max_seqlen=None"
+    ),
     "pad_input": "hidden_states, indices, batch, seqlen",
 }
 SLOPES = torch.tensor([0.5, 0.25, 0.125, 0.0625])
@@ -228,3 +235,43 @@ def test_mistakes_are_named_as_the_caller_wrote_them(qkv):
         flash_attn.flash_attn_with_kvcache(*qkv, k, k, cache_seqlens=1)
     with pytest.raises(TypeError, match="attention_mask is of type NoneType"):
         flash_attn.unpad_input(q, None)
+
+
+def test_the_interface_module_has_every_attention_function():
+    for name in (name for name in SIGNATURES if name.startswith("flash_attn_")):
+        assert getattr(flash_attn_interface, name) is getattr(flash_attn, name)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotary_embeddings_of_batched_and_packed_tokens(interleaved):
+    x, tables = torch.randn(2, 3, 4, 16, requires_grad=True), (ANGLES.cos(), ANGLES.sin())
+    expected = torch.stack([rotated(x[b], 4 * b + torch.arange(3), interleaved) for b in range(2)])
+    found = apply_rotary_emb(x, *tables, interleaved, seqlen_offsets=index(0, 4))
+    upstream = torch.randn_like(x)
+    torch.testing.assert_close(
+        *([out, torch.autograd.grad(out, x, upstream)[0]] for out in (found, expected))
+    )
+    assert torch.equal(apply_rotary_emb(x[1:], *tables, interleaved, seqlen_offsets=4), found[1:])
+    packed = torch.cat([x[0, :2], x[1], x[0, 2:]]).detach()
+    apply_rotary_emb(packed, *tables, interleaved, True, index(0, 9, 4), index(0, 2, 2, 5), 3)
+    assert torch.equal(packed, torch.cat([found[0, :2], found[1], x[0, 2:]]))
+
+
+def test_rotary_mistakes():
+    x, tables = torch.randn(2, 3, 4, 16), (ANGLES.cos(), ANGLES.sin())
+    with pytest.raises(ValueError, match="longer rotary tables"):
+        apply_rotary_emb(x, *tables, seqlen_offsets=len(ANGLES) - 2)
+    with pytest.raises(ValueError, match="each of the 2 sequences"):
+        apply_rotary_emb(x, *tables, seqlen_offsets=index(1, 2, 3))
+    with pytest.raises(ValueError, match="with cu_seqlens"):
+        apply_rotary_emb(x[0], *tables)
+
+
+def test_rows_are_picked_and_put_back_with_gradients():
+    x, rows = torch.randn(5, 2, 3, requires_grad=True), torch.tensor([3, 0])
+    picked = bert_padding.index_first_axis(x, rows)
+    assert torch.equal(picked, torch.stack([x[3], x[0]]))
+    kept = torch.tensor([1.0, 0, 0, 1, 0])[:, None, None].expand_as(x)
+    back = bert_padding.index_put_first_axis(picked, rows, 5)
+    assert torch.equal(back, x * kept)
+    assert torch.equal(torch.autograd.grad(back.sum(), x)[0], kept)

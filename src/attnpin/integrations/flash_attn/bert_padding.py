@@ -23,3 +23,12 @@ def unpad_input(
 
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
     return pad(hidden_states, indices, batch, seqlen)
+
+
+def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
+    return input.index_select(0, indices)
+
+
+def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -> Tensor:
+    """Zeros, with `values` as the rows at `indices`."""
+    return values.new_zeros(first_axis_dim, *values.shape[1:]).index_put((indices,), values)

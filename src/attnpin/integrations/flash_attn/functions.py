@@ -217,3 +217,10 @@ class _NoBackward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> None:
         raise ValueError("Attention with a block_table has no gradients. Train on packed keys.")
+
+
+def check_range(name: str, x: Tensor, highest: int, remedy: str) -> None:
+    if x.is_cpu and x.numel() and not torch.compiler.is_compiling():
+        for value in map(int, x.aminmax()):
+            if not 0 <= value <= highest:
+                raise ValueError(f"{name} is {value}, outside 0 to {highest}. {remedy}")

@@ -12,7 +12,8 @@ from attnpin.dispatch.arguments.layouts import INDICES
 from attnpin.dispatch.arguments.operands import check_is_tensor
 from attnpin.dispatch.environment import resolve
 from attnpin.dispatch.indices import check_indices
-from attnpin.integrations.flash_attn.functions import number, score_keywords
+from attnpin.integrations.flash_attn.functions import check_range, number, score_keywords
+from attnpin.integrations.flash_attn.layers.rotary import rotated
 from attnpin.records.call import NO_WINDOW
 
 _INTEGERS: tuple[Any, ...] = (int, torch.SymInt)
@@ -65,15 +66,15 @@ def flash_attn_with_kvcache(
     if k is not None and v is not None and cache_seqlens is not None:
         keywords["kv_lens"] = cache_seqlens + k.shape[1]
         remedy = "Pass a larger cache."
-        _check_range("cache_seqlens plus the new tokens", keywords["kv_lens"], capacity, remedy)
+        check_range("cache_seqlens plus the new tokens", keywords["kv_lens"], capacity, remedy)
         _check_new(q, k_cache, v_cache, k, v, keywords)
         slots_BS = cache_seqlens.long()[:, None] + torch.arange(k.shape[1], device=q.device)
         if rotary_cos is not None and rotary_sin is not None:
             # Unless order matters, FlashAttention puts every query at the first new position.
             step = int(causal or keywords["window_size"] != NO_WINDOW)
             at_BQ = cache_seqlens.long()[:, None] + step * torch.arange(q.shape[1], device=q.device)
-            q = _rotated(q, rotary_cos, rotary_sin, at_BQ, rotary_interleaved)
-            k = _rotated(k, rotary_cos, rotary_sin, slots_BS, rotary_interleaved)
+            q = rotated(q, rotary_cos, rotary_sin, at_BQ, rotary_interleaved)
+            k = rotated(k, rotary_cos, rotary_sin, slots_BS, rotary_interleaved)
         place = _place(slots_BS, k_cache.shape[1], cache_batch_idx, block_table)
         k_cache[place], v_cache[place] = k, v
 
@@ -130,23 +131,6 @@ def _without_left_padding(
     return k[place], v[place]
 
 
-def _rotated(
-    x: Tensor, cos: Tensor, sin: Tensor, positions_BS: Tensor, interleaved: bool
-) -> Tensor:
-    if cos.ndim != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > x.shape[-1]:
-        raise ValueError(
-            f"rotary_cos has shape {list(cos.shape)} and rotary_sin {list(sin.shape)}; both must "
-            f"be [positions, rotary_dim / 2], with rotary_dim at most {x.shape[-1]}."
-        )
-    _check_range("a rotary position", positions_BS, cos.shape[0] - 1, "Pass longer rotary tables.")
-    width = 2 * cos.shape[1]
-    cos, sin = cos[positions_BS][:, :, None].float(), sin[positions_BS][:, :, None].float()
-    pairs, axis = ((-1, 2), -1) if interleaved else ((2, -1), -2)
-    a, b = x[..., :width].float().unflatten(-1, pairs).unbind(axis)
-    turned = torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)
-    return torch.cat([turned.to(x.dtype), x[..., width:]], -1)
-
-
 def _check_combination(k: Any, v: Any, cos: Any, sin: Any, cache_seqlens: Any) -> None:
     if (k is None) != (v is None):
         raise ValueError("k and v go together: pass both, or neither.")
@@ -190,14 +174,7 @@ def _check_rows(
             continue
         if not isinstance(x, Tensor) or x.dtype not in INDICES or x.shape != q.shape[:1]:
             raise ValueError(f"{name} is {x!r}; it must be an int32 tensor of shape [batch].")
-        _check_range(name, x, highest, "It must lie within the cache.")
-
-
-def _check_range(name: str, x: Tensor, highest: int, remedy: str) -> None:
-    if x.is_cpu and x.numel() and not torch.compiler.is_compiling():
-        for value in map(int, x.aminmax()):
-            if not 0 <= value <= highest:
-                raise ValueError(f"{name} is {value}, outside 0 to {highest}. {remedy}")
+        check_range(name, x, highest, "It must lie within the cache.")
 
 
 def _check_new(
