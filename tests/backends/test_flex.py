@@ -81,6 +81,13 @@ def test_pitfall(handed_over, check):
     check(AS_IF_ON_GPU)
 
 
+def test_no_row_of_a_huge_bias_reaches_the_kernel(handed_over):
+    q, k, v = (torch.randn(1, n, 1, 16, requires_grad=True) for n in (1, 6, 6))
+    AS_IF_ON_GPU(q, k, v, bias=torch.full((1, 1, 1, 6), -1e9)).sum().backward()
+    torch.testing.assert_close(v.grad, torch.full_like(v, 1 / 6))
+    assert not handed_over[0][0]["bias"].any()
+
+
 @pytest.mark.parametrize(
     "subject", [AS_IF_ON_CPU, AS_IF_ON_GPU, replace(AS_IF_ON_GPU, invariant=True)]
 )

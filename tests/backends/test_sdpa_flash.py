@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from support.cases import Case
+from support.cases import LAYOUTS, Case
 from support.conformance import Subject
 from support.oracle import assert_accurate
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from attnpin.backends.adapting import strips
 from attnpin.backends.registry import BACKENDS
 
 SDPA_FLASH = Subject(BACKENDS["sdpa_flash"])
@@ -84,3 +85,53 @@ def test_16_bit_gradients_stay_accurate_over_many_tiles():
         for heads in (4, 1, 1)
     )
     assert_accurate(SDPA_FLASH, q, k, v, causal=True)
+
+
+@pytest.fixture
+def short_strips(monkeypatch):
+    monkeypatch.setitem(strips.MOST_ENTRIES, "cpu", 1)
+    monkeypatch.setattr(strips, "FEWEST_QUERIES", 3)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("seed", range(4))
+def test_a_long_call_goes_in_strips(short_strips, layout, seed):
+    features = {"alibi", "sinks", "lse", "grouped"} | ({"window"} if seed < 3 else set())
+    lengths = ((19, 19), (4, 4)) if seed % 2 else ((17, 11), (5, 14))
+    dtype = torch.bfloat16 if seed == 2 else torch.float32
+    case = Case(
+        layout, lengths, dtype, causal=seed > 1, features=features, training=True, seed=seed
+    )
+    q, k, v, keywords = case.build()
+    if "packed" not in layout and layout != "paged":
+        keywords["bias"] = torch.linspace(-1, 1, k.shape[1]).view(1, 1, 1, -1)
+    assert max(shape[2] for shape in mask_shapes(case)) == 3
+    assert_accurate(SDPA_FLASH, q, k, v, **keywords)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_window_over_many_tokens_builds_only_small_masks(padded):
+    q = torch.randn(1, 65536, 1, 8, generator=torch.Generator().manual_seed(0))
+    keywords = {"causal": True, "window_size": (63, 0)}
+    if padded:
+        keywords["key_mask"] = (torch.arange(65536) % 50 > 0)[None]
+    with Masks() as masks:
+        out = SDPA_FLASH(q, q, q, **keywords)
+    assert sum(queries * keys for *_, queries, keys in masks.shapes) <= 65536 * 512
+    torch.testing.assert_close(out, Subject(BACKENDS["native"])(q, q, q, **keywords))
+
+
+def test_wide_strips_keep_no_masks_for_the_backward_pass(short_strips):
+    q, k, v, keywords = Case("padded", ((60, 60),), causal=True, training=True).build()
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape) or x, lambda x: x):
+        SDPA_FLASH(q, k, v, **keywords)
+    assert max(shape[3] for shape in kept if shape[:3] == (1, 1, 3)) <= 12
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["dense", "padded"])
+def test_strips_trace_whole(short_strips, layout):
+    q, k, v, keywords = Case(layout, ((13, 13),), features={"window"}, training=True).build()
+    compiled = torch.compile(SDPA_FLASH, backend="eager", fullgraph=True, dynamic=False)
+    assert_accurate(compiled, q, k, v, **keywords)

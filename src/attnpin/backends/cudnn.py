@@ -1,10 +1,12 @@
 """cuDNN's fused attention, through the ATen operator behind SDPA."""
 
 import math
+from functools import partial
 
 import torch
 
 from attnpin.backends.adapting.adapter import Adapter, Result
+from attnpin.backends.adapting.biases import attend_centred
 from attnpin.backends.adapting.masked import BIAS_IN_Q_DTYPE, attend_masked
 from attnpin.backends.adapting.tensors import round_up
 from attnpin.backends.limits import (
@@ -55,7 +57,7 @@ class Cudnn(Adapter):
 
     def attend(self, call: Call, request: Request) -> Result:
         sizes = round_up(request.head_dim), round_up(request.value_dim)
-        return attend_masked(_kernel, call, request, sizes, request.dtype)
+        return attend_masked(partial(attend_centred, _kernel), call, request, sizes, request.dtype)
 
 
 def _kernel(call: Call, request: Request) -> Result:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from attnpin.backends.adapting.adapter import Adapter, Result
+from attnpin.backends.adapting.biases import attend_centred
 from attnpin.backends.adapting.blocks import SINK, block_lists
 from attnpin.backends.adapting.fused_flex import INVARIANT_TILE, Settings, Tensors, run_fused
 from attnpin.backends.adapting.masked import without_padding_values
@@ -83,6 +84,11 @@ class Flex(Adapter):
         return request.device.type == "cpu"
 
     def attend(self, call: Call, request: Request) -> Result:
+        if request.device.type == "cpu":  # which has no backward, and no lse
+            return self._fused(call, request)
+        return attend_centred(self._fused, call, request)
+
+    def _fused(self, call: Call, request: Request) -> Result:
         unpaged = without_pages(call)
         rows, spans = as_rows(unpaged), spans_of(unpaged)
         if call.layout != "dense":

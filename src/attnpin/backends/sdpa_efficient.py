@@ -1,11 +1,13 @@
 """The memory-efficient CUDA kernel inside torch, through the ATen operator behind SDPA."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnpin.backends.adapting.adapter import Adapter, Result
+from attnpin.backends.adapting.biases import attend_centred
 from attnpin.backends.adapting.masked import BIAS_IN_Q_DTYPE, attend_masked
 from attnpin.backends.adapting.spans import padded_to
 from attnpin.backends.adapting.tensors import round_up
@@ -35,7 +37,7 @@ class SdpaEfficient(Adapter):
 
     def attend(self, call: Call, request: Request) -> Result:
         sizes = round_up(request.head_dim), round_up(request.value_dim)
-        return attend_masked(_kernel, call, request, sizes, request.dtype)
+        return attend_masked(partial(attend_centred, _kernel), call, request, sizes, request.dtype)
 
 
 def _kernel(call: Call, request: Request) -> Result:

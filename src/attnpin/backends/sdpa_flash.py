@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attnpin.backends.adapting.adapter import Adapter, Result
+from attnpin.backends.adapting.biases import centre
 from attnpin.backends.adapting.masked import attend_masked
 from attnpin.backends.adapting.tensors import round_up
 from attnpin.backends.adapting.varlen import attend_varlen
@@ -27,6 +28,7 @@ from attnpin.records.call import Call
 from attnpin.records.request import Request
 
 _GPU_TRAINING = IN_TRAINING & ON_GPU
+_LOWEST = torch.finfo(torch.float32).min
 
 
 class SdpaFlash(Adapter):
@@ -66,7 +68,7 @@ def _cpu_kernel(call: Call, request: Request) -> Result:
     if request.training:
         # The 16-bit backward rounds dk and dv after every tile, and breaks the accuracy rule.
         q, k, v = q.float(), k.float(), v.float()
-    out, lse = _cpu_operator(call, q, k, v)
+    out, lse = _cpu_attention(call, request, q, k, v)
     out = out.to(call.q.dtype)
     if not call.return_lse:
         return out, None
@@ -74,10 +76,27 @@ def _cpu_kernel(call: Call, request: Request) -> Result:
     if request.training:
         # The operator's lse has no gradient. With P the weights, that gradient is scale * P k for
         # q and scale * P^T q for k, which is also the gradient of scale * q . (P k) at fixed P.
-        mean_key = _cpu_operator(call, q.detach(), k.detach(), k)[0]
+        mean_key = _cpu_attention(call, request, q.detach(), k.detach(), k)[0]
         stand_in = (q * mean_key).sum(-1).mT * call.scale
         lse = lse + (stand_in - stand_in.detach())
     return out, lse
+
+
+def _cpu_attention(call: Call, request: Request, *qkv: Tensor) -> tuple[Tensor, Tensor]:
+    """The operator, with the right gradient for rows of a huge bias."""
+    risky = request.training and (request.bias or request.alibi)
+    centred = centre(call.bias.detach()) if risky and call.bias is not None else None
+    if centred is None:
+        return _cpu_operator(call, *qkv)
+    # A swamped row stays so. Its keys' weights are then all rebuilt as exactly 1, which is too
+    # much by their number.
+    swamped_BHQ, tied_BHQK = centred.swamped_BHQ, centred.bias_BHQK == 0
+    lowest_BHQK = torch.where(tied_BHQK, _LOWEST, -torch.inf)
+    bias = torch.where(swamped_BHQ[..., None], lowest_BHQK, centred.bias_BHQK)
+    out, lse = _cpu_operator(call._replace(bias=bias), *qkv)
+    share_BQH1 = 1 / torch.where(swamped_BHQ, tied_BHQK.sum(-1), 1).mT[..., None]
+    out = out.detach() + (out - out.detach()) * share_BQH1
+    return out, torch.where(swamped_BHQ, 0, lse) + centred.shift_BHQ
 
 
 def _cpu_operator(call: Call, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

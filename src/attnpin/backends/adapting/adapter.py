@@ -11,8 +11,6 @@ from attnpin.records.request import Request
 
 Result = tuple[Tensor, Tensor | None]  # out and lse
 
-_NO_SINK = -1e30  # stands in for a sink of -inf, whose difference from an lse of -inf is NaN
-
 
 class Adapter(Backend):
     """A backend around a kernel that isn't ours."""
@@ -36,7 +34,7 @@ class Adapter(Backend):
                 _with_positive_scale(call)._replace(sinks=None, return_lse=True), request
             )
         if sinks is not None and lse is not None:
-            out, lse = _with_sinks(out, lse, sinks)
+            out, lse = with_sinks(out, lse, sinks)
         return out, lse if call.return_lse else None
 
     def takes_sinks(self, request: Request) -> bool:
@@ -87,9 +85,10 @@ def _with_positive_scale(call: Call) -> Call:
     return call
 
 
-def _with_sinks(out: Tensor, lse: Tensor, sinks_H: Tensor) -> tuple[Tensor, Tensor]:
-    sinks_H1 = sinks_H.float().clamp(min=_NO_SINK)[:, None]
-    keys_share = torch.sigmoid(lse - sinks_H1)
-    total = torch.logaddexp(lse, sinks_H1)
+def with_sinks(out: Tensor, lse: Tensor, sinks_H: Tensor) -> tuple[Tensor, Tensor]:
+    # A sink of -inf is left out, since its difference from an lse of -inf is NaN.
+    absent_H1 = sinks_H.isneginf()[:, None]
+    sinks_H1 = sinks_H.float()[:, None].masked_fill(absent_H1, 0)
+    keys_share = torch.sigmoid(lse - sinks_H1).masked_fill(absent_H1, 1)
     out = (out.float() * keys_share.mT[..., None]).to(out.dtype)
-    return out, total.masked_fill(total <= _NO_SINK, -torch.inf)
+    return out, torch.where(absent_H1, lse, torch.logaddexp(lse, sinks_H1))

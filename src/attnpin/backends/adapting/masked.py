@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attnpin.backends.adapting.adapter import Result, hide_rows, zero_rows
 from attnpin.backends.adapting.spans import ABSENT, Spans, as_rows, from_rows, spans_of
+from attnpin.backends.adapting.strips import in_strips
 from attnpin.backends.adapting.tensors import with_widths, without_pages
 from attnpin.backends.adapting.unpacking import as_smaller_batch, repacked
 from attnpin.backends.limits import OFF, Limit, When
@@ -42,13 +43,17 @@ def attend_masked(
         batch = as_smaller_batch(unpaged, request.device.type == "cpu")
         if batch is not None:
             return repacked(call, attend_masked(kernel, batch, request, widths, bias_dtype))
-    spans = spans_of(unpaged)
-    bias_BHQK, hidden_BHQ = _additive_mask(call, spans, bias_dtype)
-    rows = as_rows(unpaged)
+    rows, spans = as_rows(unpaged), spans_of(unpaged)
     if call.layout != "dense":
         rows = without_padding_values(rows, spans)
-    dense = with_widths(rows, *widths)._replace(causal=False, bias=bias_BHQK)
-    return from_rows(call, hide_rows(kernel(dense, request), hidden_BHQ))
+
+    def attend(rows: Call, spans: Spans) -> Result:
+        bias_BHQK, hidden_BHQ = _additive_mask(rows, spans, bias_dtype)
+        dense = Call(rows.q, rows.k, rows.v, call.scale, bias=bias_BHQK)
+        dense = dense._replace(dropout_p=call.dropout_p, return_lse=call.return_lse)
+        return hide_rows(kernel(dense, request), hidden_BHQ)
+
+    return from_rows(call, in_strips(attend, with_widths(rows, *widths), spans, request.training))
 
 
 def without_padding_values(rows: Call, spans: Spans) -> Call:
@@ -85,4 +90,5 @@ def _additive_mask(call: Call, spans: Spans, dtype: torch.dtype) -> tuple[Tensor
     # Kernels disagree about a row that sees nothing, so it sees everything and is zeroed after.
     hidden_BHQ = ~visible_BHQK.any(-1)
     elsewhere_BHQ1 = torch.where(hidden_BHQ, 0, -torch.inf).to(dtype)[..., None]
-    return torch.where(visible_BHQK, bias, elsewhere_BHQ1), hidden_BHQ
+    # It would take its strides from a permuted bias, and the GPU kernels need contiguous rows.
+    return torch.where(visible_BHQK, bias, elsewhere_BHQ1).contiguous(), hidden_BHQ
