@@ -3,6 +3,7 @@
 import os
 from unittest import mock
 
+import torch
 import transformers
 from support.models import VOCABULARY
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -25,7 +26,7 @@ def odd_tokens(completion_ids, **_):
     return [sum(token % 2 for token in row) / len(row) for row in completion_ids]
 
 
-def grpo_trainer(model, folder, lora=None, trainer_keywords=(), **changes):
+def grpo_trainer(model, folder, lora=None, trainer_keywords=(), kind="GRPO", **changes):
     import datasets
     import peft
     import trl
@@ -44,16 +45,17 @@ def grpo_trainer(model, folder, lora=None, trainer_keywords=(), **changes):
         "num_generations": 2,
         "max_completion_length": 6,
         "temperature": 0.8,
+        "beta": 0.0,
         "activation_checkpointing": False,
     }
     prompts = [" ".join(f"w{10 + n + i}" for i in range(2 + n * 3 % 7)) for n in range(16)]
     adapters = None if lora is None else peft.LoraConfig(r=4, task_type="CAUSAL_LM", **lora)
     transformers.set_seed(0)
     with mock.patch.dict(os.environ, CI="1"):  # or else TRL reports its use
-        return trl.GRPOTrainer(
+        return getattr(trl, f"{kind}Trainer")(
             model,
             reward_funcs=odd_tokens,
-            args=trl.GRPOConfig(**settings | changes),
+            args=getattr(trl, f"{kind}Config")(**settings | changes),
             train_dataset=datasets.Dataset.from_dict({"prompt": prompts}),
             processing_class=tokenizer(),
             peft_config=adapters,
@@ -63,3 +65,21 @@ def grpo_trainer(model, folder, lora=None, trainer_keywords=(), **changes):
 
 def logged(trainer, name):
     return [entry[name] for entry in trainer.state.log_history if name in entry]
+
+
+def weights(trainer):
+    return {name: p.detach().clone() for name, p in trainer.model.named_parameters()}
+
+
+def train_exactly(trainer):
+    from attnpin.integrations.trl import attach
+
+    before = weights(trainer)
+    attach(trainer).train()
+    steps = trainer.args.max_steps
+    assert logged(trainer, "attnpin/logprob_gap") == [0] * steps
+    for name in ("identical", "ratio_min", "ratio_max"):
+        assert logged(trainer, f"attnpin/{name}") == [1] * steps
+    after = weights(trainer)
+    assert any(not torch.equal(before[name], after[name]) for name in before)
+    return after

@@ -3,7 +3,7 @@
 from importlib import import_module
 from types import ModuleType
 
-_ADAPTERS = ("flash_attn", "megatron", "torchtitan", "transformers", "trl")
+_ADAPTERS = ("flash_attn", "megatron", "torchtitan", "transformers", "trl", "vllm")
 
 
 def __getattr__(name: str) -> ModuleType:

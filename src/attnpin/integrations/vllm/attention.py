@@ -1,0 +1,107 @@
+"""`attnpin.attention` as a vLLM attention backend. T counts a step's tokens, N its sequences."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionCGSupport,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+)
+
+from attnpin.dispatch.api import attention
+
+
+class Step(NamedTuple):
+    """Views of the runner's own buffers, so a CUDA graph that reads them stays valid."""
+
+    tokens: int
+    longest: int  # of the sequences' new tokens
+    boundaries: Tensor  # [N + 1]
+    lengths_N: Tensor  # with the new tokens
+    pages_NP: Tensor
+    slots_T: Tensor  # -1 for padding
+
+
+class Builder(AttentionMetadataBuilder[Step]):
+    _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.UNIFORM_BATCH
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> Step:
+        common = common_attn_metadata
+        return Step(
+            common.num_actual_tokens,
+            common.max_query_len,
+            common.query_start_loc,
+            common.seq_lens,
+            common.block_table_tensor,
+            common.slot_mapping,
+        )
+
+
+class PagedAttention(AttentionImpl[Step]):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        *_: Any,
+    ) -> None:
+        self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
+        self.num_kv_heads, self.kv_cache_dtype = num_kv_heads, "auto"
+        self.options: dict[str, Any] = {}  # the model's own keywords of `attention`
+
+    def forward(
+        self,
+        layer: Any,
+        q_THD: Tensor,
+        k_THD: Tensor,
+        v_THD: Tensor,
+        cache: Tensor,
+        step: Step | None,
+        output: Tensor,
+        **_: Any,
+    ) -> Tensor:
+        """`cache` is `[pages, heads, slots, key and value side by side]`."""
+        if step is None:  # vLLM is measuring memory, and has no cache yet
+            return output.zero_()
+        count, pages = step.tokens, cache.transpose(1, 2)
+        # Padding goes to page 0, which no sequence owns. Leaving it out would wait for the device.
+        slots_T, size = step.slots_T[:count].clamp(min=0), pages.shape[1]
+        pages[slots_T // size, slots_T % size] = torch.cat([k_THD[:count], v_THD[:count]], -1)
+        output[:count] = attention(
+            q_THD[:count],
+            pages[..., : self.head_size],
+            pages[..., self.head_size :],
+            cu_seqlens_q=step.boundaries,
+            max_seqlen_q=step.longest,
+            kv_lens=step.lengths_N,
+            block_table=step.pages_NP,
+            **self.options,
+        )
+        return output
+
+
+class Backend(AttentionBackend):
+    supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float32, torch.bfloat16, torch.float16]
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type[PagedAttention]:
+        return PagedAttention
+
+    @staticmethod
+    def get_builder_cls() -> type[Builder]:
+        return Builder
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True

@@ -1,0 +1,1 @@
+"""Run vLLM on a CPU from its official wheel, which is built for CUDA."""

@@ -1,0 +1,27 @@
+"""vLLM's CPU worker, with Python in place of its compiled operators."""
+
+import os
+from typing import Any
+
+import torch
+from vllm.utils.network_utils import get_file_store_init_method
+from vllm.v1.worker import cpu_worker
+
+from attnpin.integrations.vllm import internals
+from attnpin.integrations.vllm.cpu import operators
+from attnpin.integrations.vllm.worker import Pinned
+
+_set_num_threads = torch.set_num_threads
+
+
+class CPUWorker(Pinned, cpu_worker.CPUWorker):
+    def __init__(self, *, distributed_init_method: str, **keywords: Any) -> None:
+        internals.supply_cpu_operators(operators)
+        if distributed_init_method == "env://" and os.environ.get("WORLD_SIZE") == "1":
+            # As TRL starts it. One process needs no open port, nor the name lookup that it brings.
+            distributed_init_method = get_file_store_init_method()
+        super().__init__(distributed_init_method=distributed_init_method, **keywords)
+
+    def load_model(self, **keywords: Any) -> None:
+        super().load_model(**keywords)
+        torch.set_num_threads = _set_num_threads  # vLLM has disabled it for the whole process

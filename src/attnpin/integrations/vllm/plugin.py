@@ -1,0 +1,62 @@
+"""Put the pinned model in the place of all of vLLM's, in a process that has opted in."""
+
+from functools import cache
+from typing import Any
+
+from vllm import ModelRegistry
+from vllm.config import CompilationMode, CUDAGraphMode
+from vllm.logger import init_logger
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.transformers_utils.config import register_config_parser
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+from attnpin.integrations.vllm import internals, loading, refusals
+from attnpin.integrations.vllm.attention import Backend
+from attnpin.integrations.vllm.model import AttnpinForCausalLM, AttnpinHybridForCausalLM
+from attnpin.invariance.compilers import EXACT_OPTIONS
+
+_WORKERS = {
+    "cpu": "attnpin.integrations.vllm.cpu.worker.CPUWorker",
+    "cuda": "attnpin.integrations.vllm.worker.GPUWorker",
+}
+
+_logger = init_logger("vllm.attnpin")
+
+
+@cache
+def register() -> None:
+    # Every checkpoint goes through one of these two, and comes out with our architecture.
+    for config_format in ("hf", "mistral"):
+        register_config_parser(config_format)(loading.ConfigParser)
+    register_model_loader(loading.LOAD_FORMAT)(loading.Loader)
+    for model in (AttnpinForCausalLM, AttnpinHybridForCausalLM):
+        ModelRegistry.register_model(model.__name__, model)
+        internals.before_defaults(model.__name__, _choose_defaults)
+    register_backend(AttentionBackendEnum.CUSTOM, f"{Backend.__module__}.{Backend.__name__}")
+    internals.before_platform_checks(_configure)
+    internals.after_request_checks(refusals.check_request)
+
+
+def _choose_defaults(config: Any) -> None:
+    refusals.check_settings(config)  # before vLLM objects to some of them in its own words
+    hybrid, compilation = config.model_config.is_hybrid, config.compilation_config
+    if hybrid and config.cache_config.enable_prefix_caching:
+        # It is on by default, and TRL has no way to turn it off.
+        _logger.warning("attnpin turns prefix caching off for a model with recurrent layers.")
+        config.cache_config.enable_prefix_caching = False
+    if refusals.needs_eager(config):
+        compilation.mode = compilation.mode or CompilationMode.NONE
+        compilation.cudagraph_mode = compilation.cudagraph_mode or CUDAGraphMode.NONE
+
+
+def _configure(config: Any) -> None:
+    """vLLM calls this again whenever it copies a configuration."""
+    if config.model_config is None:
+        return
+    worker = _WORKERS.get(config.device_config.device_type)
+    refusals.check_settings(config)
+    refusals.check_execution(config, worker)
+    config.parallel_config.worker_cls = worker
+    loading.take_over(config.load_config)
+    if config.compilation_config.mode != CompilationMode.NONE:
+        config.compilation_config.inductor_compile_config.update(EXACT_OPTIONS)

@@ -1,0 +1,80 @@
+"""The states of layers that mix tokens without attention, in vLLM's state cache."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
+from vllm.v1.kv_cache_interface import MambaSpec
+
+from attnpin.hf.mixers import MixerStates
+from attnpin.integrations.vllm.attention import Backend, Builder
+
+# For one sequence: the convolution's `[channels, slots]`, and any recurrent state's.
+Shapes = tuple[Any, Any]
+_ALIGNMENT = 4  # bytes, for the float32 state that follows a 16-bit one
+
+
+def spec(shapes: Shapes, dtype: torch.dtype) -> MambaSpec:
+    """Its size is all that is read."""
+    stored, dtypes = _stored(shapes, dtype)
+    return MambaSpec(shapes=stored, dtypes=dtypes, state_alignment=_ALIGNMENT, block_size=-1)
+
+
+def _stored(shapes: Shapes, dtype: torch.dtype) -> tuple[tuple[Any, ...], tuple[torch.dtype, ...]]:
+    """The convolution is fastest with its channels contiguous."""
+    conv, recurrent = tuple(shapes[0])[::-1], shapes[1]
+    return ((conv, tuple(recurrent)), (dtype, torch.float32)) if recurrent else ((conv,), (dtype,))
+
+
+class StateBuilder(Builder):
+    _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.NEVER
+
+
+class StateBackend(Backend):
+    @staticmethod
+    def get_builder_cls() -> type[Builder]:
+        return StateBuilder
+
+    @classmethod
+    def is_ssm(cls) -> bool:
+        return True
+
+
+class StateLayer(nn.Module, MambaBase):
+    state_alignment = _ALIGNMENT
+    mamba_type = MambaAttentionBackendEnum.CUSTOM
+    is_kv_cache_tp_replicated = True  # a mixer has all its heads on every rank
+
+    def __init__(self, shapes: Shapes, name: str) -> None:
+        super().__init__()
+        config = get_current_vllm_config()
+        self.name, (self.shapes, self.dtypes) = name, _stored(shapes, config.model_config.dtype)
+        self.kv_cache: tuple[Tensor, ...] = ()
+        config.compilation_config.static_forward_context[name] = self
+
+    def get_state_shape(self) -> tuple[Any, ...]:
+        return self.shapes
+
+    def get_state_dtype(self) -> tuple[torch.dtype, ...]:
+        return self.dtypes
+
+    def get_attn_backend(self) -> type[Backend]:
+        return StateBackend
+
+    def forward(self) -> MixerStates | None:
+        steps = get_forward_context().attn_metadata
+        if steps is None:  # vLLM is measuring memory, and has no cache yet
+            return None
+        step, (conv, *recurrent) = steps[self.name], self.kv_cache
+        return MixerStates(
+            step.boundaries,
+            step.pages_NP[:, 0],  # with no prefix caching, a sequence has one page of state
+            step.lengths_N > step.boundaries.diff(),
+            conv.mT,
+            recurrent[0] if recurrent else None,
+        )

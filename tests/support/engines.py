@@ -1,0 +1,91 @@
+"""Tiny vLLM engines, and the comparison of their logprobs with `score`'s."""
+
+import contextlib
+
+import torch
+import transformers
+from support.hybrids import HYBRIDS, hybrid
+from support.models import INVARIANT, VOCABULARY, sequences, tiny
+from support.training import tokenizer
+
+import attnpin
+
+SMALL = {
+    "max_model_len": 64,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 16,  # so that prompts are read in chunks
+    "block_size": 4,
+    "kv_cache_memory_bytes": 2**21,
+    "logprobs_mode": "processed_logprobs",
+    "skip_tokenizer_init": True,
+}
+
+
+def saved(folder, family="llama", dtype=torch.float32, **changes):
+    """A trainer's model, loaded from the checkpoint that this leaves in `folder`."""
+    (hybrid if family in HYBRIDS else tiny)(family, dtype, **changes).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return loaded(folder, dtype)
+
+
+def loaded(folder, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+
+def trainers(folder, family="llama", dtype=torch.float32, **changes):
+    return attnpin.pin(saved(folder, family, dtype, **changes), INVARIANT)
+
+
+@contextlib.contextmanager
+def engine(folder, **changes):
+    from vllm import LLM
+
+    llm = LLM(str(folder), **SMALL | changes)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def prompts(*lengths):
+    return [{"prompt_token_ids": row.tolist()} for row in sequences(*lengths)]
+
+
+def params(**changes):
+    from vllm import SamplingParams
+
+    return SamplingParams(**{"max_tokens": 5, "logprobs": 0, "ignore_eos": True} | changes)
+
+
+def generate(llm, batch, settings):
+    return llm.generate(batch, settings, use_tqdm=False)
+
+
+def both_logprobs(model, outputs, temperatures=None):
+    """The engine's logprobs of every prompt and sampled token that has one, and `score`'s."""
+    sampled, scored = [], []
+    for output, temperature in zip(outputs, temperatures or [1.0] * len(outputs), strict=True):
+        prompt = output.prompt_token_ids
+        if output.prompt_logprobs:
+            sampled += _chosen(prompt[1:], output.prompt_logprobs[1:])
+            scored.append(attnpin.score(model, torch.tensor([prompt]))[0, 1:])
+        for completion in output.outputs:
+            ids = torch.tensor([[*prompt, *completion.token_ids]])
+            mask = None
+            if completion.sampling_mask is not None:
+                mask = torch.full((*ids.shape, VOCABULARY), -1)
+                for slot, kept in enumerate(completion.sampling_mask.token_ids, len(prompt)):
+                    mask[0, slot, : len(kept)] = torch.tensor(kept)
+            found = attnpin.score(model, ids, temperature=temperature or 1.0, sampling_mask=mask)
+            sampled += _chosen(completion.token_ids, completion.logprobs)
+            scored.append(found[0, len(prompt) :])
+    return torch.tensor(sampled), torch.cat(scored).detach()
+
+
+def _chosen(tokens, logprobs):
+    return [found[token].logprob for token, found in zip(tokens, logprobs, strict=True)]
+
+
+def is_exact(llm, model):
+    outputs = generate(llm, prompts(11, 6), params(temperature=0.8))
+    return torch.equal(*both_logprobs(model, outputs, [0.8, 0.8]))
