@@ -12,12 +12,13 @@ from support.models import (
     tiny,
     with_lora,
 )
-from support.training import grpo_trainer, logged
+from support.training import grpo_trainer, logged, train_exactly, weights
 
 import attnpin
 from attnpin.hf.state import policy_of
 from attnpin.integrations.trl import attach
 
+pytestmark = pytest.mark.slow
 LORA = {"target_modules": "all-linear"}
 
 
@@ -25,22 +26,6 @@ LORA = {"target_modules": "all-linear"}
 def fresh_accelerator():
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
-
-
-def weights(trainer):
-    return {name: p.detach().clone() for name, p in trainer.model.named_parameters()}
-
-
-def train_exactly(trainer):
-    before = weights(trainer)
-    attach(trainer).train()
-    steps = trainer.args.max_steps
-    assert logged(trainer, "attnpin/logprob_gap") == [0] * steps
-    for name in ("identical", "ratio_min", "ratio_max"):
-        assert logged(trainer, f"attnpin/{name}") == [1] * steps
-    after = weights(trainer)
-    assert any(not torch.equal(before[name], after[name]) for name in before)
-    return after
 
 
 def test_a_lora_run_is_on_policy_and_repeats_at_any_thread_count(tmp_path):
@@ -74,6 +59,38 @@ def test_other_settings(tmp_path, family, lora, changes):
 def test_a_float32_head_on_a_bfloat16_model(tmp_path):
     model = tiny(dtype=torch.bfloat16, tie_word_embeddings=False)
     train_exactly(grpo_trainer(model, tmp_path, cast_lm_head_to_fp32=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_float32_head_stays_float32_under_autocast(tmp_path, dtype):
+    trainer = attach(
+        grpo_trainer(tiny(dtype=dtype), tmp_path, bf16=True, cast_lm_head_to_fp32=True)
+    )
+    model, hidden, ids = trainer.model.eval(), [], sequences(12)[0][None]
+    model.model.norm.register_forward_hook(lambda module, args, out: hidden.append(out))
+    with torch.no_grad():
+        found = trainer._get_per_token_logps_and_entropies(model, ids, ids > 0, 11)[0]
+        logits = hidden[-1].double().view(1, 12, -1) @ model.lm_head.weight.double().T
+    true = (logits / 0.8).log_softmax(-1)[:, :-1].gather(2, ids[:, 1:, None])[..., 0]
+    assert (found - true).abs().max() < 1e-5
+    train_exactly(trainer)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"beta": 0.1}, {"top_p": 0.7, "num_iterations": 2, "steps_per_generation": 2, "max_steps": 4}],
+    ids=["plain", "truncated and reused"],
+)
+def test_rloo(tmp_path, changes):
+    train_exactly(grpo_trainer(tiny(), tmp_path, LORA, kind="RLOO", **changes))
+
+
+@pytest.mark.parametrize("kind", ["GRPO", "RLOO"])
+def test_truncated_samples_are_scored_over_their_candidates(tmp_path, kind):
+    trainer = attach(grpo_trainer(tiny(), tmp_path, kind=kind, top_k=1))
+    batch = trainer._generate_and_score_completions([{"prompt": "w5 w6"}] * 4)
+    assert batch["completion_mask"].any()
+    assert not batch["sampling_per_token_logps"].any()  # the only candidate is certain
 
 
 def test_a_reference_model_is_pinned_too_and_evaluation_is_checked(tmp_path):
@@ -151,7 +168,7 @@ def drifting(tmp_path, **changes):
     return trainer
 
 
-@pytest.mark.parametrize("changes", [{}, {"num_iterations": 2}], ids=str)
+@pytest.mark.parametrize("changes", [{}, {"num_iterations": 2}, {"kind": "RLOO"}], ids=str)
 def test_a_mismatch_raises_before_the_optimizer_steps(tmp_path, changes):
     trainer = attach(drifting(tmp_path, **changes))
     before = trainer.model.lm_head.weight.clone()
@@ -160,8 +177,9 @@ def test_a_mismatch_raises_before_the_optimizer_steps(tmp_path, changes):
     assert torch.equal(trainer.model.lm_head.weight, before)
 
 
-def test_the_loss_divides_by_the_samplers_own_logprobs(tmp_path):
-    trainer = attach(attach(drifting(tmp_path)), on_mismatch="log")
+@pytest.mark.parametrize("kind", ["GRPO", "RLOO"])
+def test_the_loss_divides_by_the_samplers_own_logprobs(tmp_path, kind):
+    trainer = attach(attach(drifting(tmp_path, kind=kind)), on_mismatch="log")
     trainer.train()
     assert logged(trainer, "attnpin/ratio_min")[0] < 1 < logged(trainer, "attnpin/ratio_max")[0]
     assert logged(trainer, "clip_ratio/region_mean")[0] > 0  # always 0 if TRL uses its own
@@ -192,8 +210,8 @@ def test_refusals_leave_the_trainer_as_it_was(tmp_path):
     trainer.generation_config.temperature = 0.5
     with pytest.raises(ValueError, match=r"samples at temperature 0\.5"):
         attach(trainer)
-    trainer.use_vllm = True
-    with pytest.raises(ValueError, match="use_vllm=False"):
+    trainer.args.use_liger_kernel = True
+    with pytest.raises(ValueError, match="use_liger_kernel=True, but Liger"):
         attach(trainer)
     assert set(vars(trainer)) == before
     assert policy_of(trainer.model) is None

@@ -1,0 +1,117 @@
+"""`attach`, and what it refuses."""
+
+from typing import Any, TypeVar, get_args
+
+from torch import nn
+from trl import GRPOTrainer, RLOOTrainer
+
+from attnpin.distributed.wrappers import unwrap
+from attnpin.hf.state import policy_of
+from attnpin.integrations.trl import internals
+from attnpin.integrations.trl.attachment import GRPOAttachment, RLOOAttachment
+from attnpin.integrations.trl.comparing import OnMismatch
+from attnpin.integrations.trl.engines import EngineSampler
+from attnpin.integrations.trl.rollouts import RolloutSampler
+from attnpin.ops.logprobs import check_temperature
+from attnpin.pinning import pin, unpin
+from attnpin.records.errors import InvarianceError
+from attnpin.records.policy import Policy
+from attnpin.rl.precision import keep_head_in_float32
+
+Trainer = TypeVar("Trainer")
+
+_ATTACHED = "_attnpin_attachment"
+_UNSUPPORTED = {
+    "use_transformers_continuous_batching": (
+        "continuous batching takes only transformers' own attention. Turn it off"
+    ),
+    "is_deepspeed_enabled": "DeepSpeed is not supported. Use DDP or FSDP2",
+    "use_liger_kernel": "Liger replaces layers with kernels that are not invariant. Turn it off",
+}
+
+
+def attach(trainer: Trainer, *, on_mismatch: OnMismatch = "raise") -> Trainer:
+    """Give a trainer's sampler and training pass the same logprobs, and check that they do.
+
+    Pins the model with an invariant policy, unless it is pinned already. The sampler's logprobs
+    become the denominator of the importance ratio, and each step logs `attnpin/logprob_gap`,
+    `attnpin/identical` and `attnpin/ratio_min` and `_max`. Changes this one trainer, in place.
+
+    Args:
+        trainer: a `GRPOTrainer` or `RLOOTrainer` that has not begun to train. With
+            `use_vllm=True`, its engine must have been started with ATTNPIN_VLLM=1.
+        on_mismatch: what to do when any logprob differs: "raise" `InvarianceError` before the
+            weights change, "warn", or only "log".
+    """
+    if on_mismatch not in get_args(OnMismatch):
+        raise ValueError(f"on_mismatch is {on_mismatch!r}; it must be 'raise', 'warn' or 'log'.")
+    _attach(trainer, on_mismatch)
+    return trainer
+
+
+def _attach(trainer: Any, on_mismatch: OnMismatch) -> None:
+    _check_trainer(trainer)
+    sampler = EngineSampler(trainer) if trainer.use_vllm else RolloutSampler(trainer)
+    _pin_models(trainer, must_be_invariant=on_mismatch == "raise")
+    if _ATTACHED not in vars(trainer):
+        if getattr(trainer.args, "cast_lm_head_to_fp32", False):
+            for model in filter(None, (trainer.model, trainer.ref_model)):
+                keep_head_in_float32(unwrap(model))
+        kind = GRPOAttachment if isinstance(trainer, GRPOTrainer) else RLOOAttachment
+        vars(trainer)[_ATTACHED] = kind(trainer, sampler)
+    vars(trainer)[_ATTACHED].comparison.on_mismatch = on_mismatch
+
+
+def _check_trainer(trainer: Any) -> None:
+    if not isinstance(trainer, (GRPOTrainer, RLOOTrainer)):
+        raise TypeError(
+            f"trainer is a {type(trainer).__name__}; attach takes a trl.GRPOTrainer or "
+            "trl.RLOOTrainer."
+        )
+    internals.check_methods(trainer)
+    for name, why in _UNSUPPORTED.items():
+        if getattr(trainer, name, False) or getattr(trainer.args, name, False):
+            raise ValueError(f"The trainer has {name}=True, but {why}.")
+    if trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2:
+        raise ValueError("The trainer uses FSDP version 1, which is not supported. Use version 2.")
+    check_temperature(trainer.temperature)
+    if trainer.use_vllm:
+        sampled_at = trainer.vllm_generation.generation_kwargs.get("temperature")
+    else:
+        sampled_at = trainer.generation_config.temperature
+    if sampled_at not in (None, trainer.temperature):
+        raise ValueError(
+            f"generation_kwargs samples at temperature {sampled_at}, but the trainer scores at "
+            f"{trainer.temperature}. Set only {type(trainer.args).__name__}'s temperature."
+        )
+
+
+def _pin_models(trainer: Any, must_be_invariant: bool) -> None:
+    found = policy_of(trainer.model)
+    if found is None or found.invariant:
+        _check_dropout(trainer)
+    elif must_be_invariant:
+        raise InvarianceError(
+            "The trainer's model is pinned without invariant=True, so its logprobs would differ. "
+            "Pin it with Policy(..., invariant=True), or pass on_mismatch='log' to measure the gap."
+        )
+    if found is None:
+        pin(trainer.model, Policy(invariant=True))
+    if trainer.ref_model is None:
+        return
+    try:
+        # With the same kernels, the KL term is exactly 0 until the weights move.
+        pin(trainer.ref_model, policy_of(trainer.model))
+    except BaseException:
+        if found is None:
+            unpin(trainer.model)
+        raise
+
+
+def _check_dropout(trainer: Any) -> None:
+    for name, module in trainer.model.named_modules():
+        if isinstance(module, nn.Dropout) and module.p > 0:
+            raise InvarianceError(
+                f"{name} applies dropout with p={module.p}, so no two passes would agree. "
+                f"Pass disable_dropout=True to {type(trainer.args).__name__}."
+            )

@@ -1,0 +1,154 @@
+import contextlib
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support.engines import saved
+from support.isolation import isolated
+from support.training import grpo_trainer, logged, train_exactly
+
+import attnpin
+
+pytestmark = pytest.mark.slow
+LORA = {"target_modules": "all-linear"}
+
+
+@contextlib.contextmanager
+def trainer_for(model, folder, lora=None, **changes):
+    from accelerate.state import AcceleratorState
+
+    settings = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 32}
+    trainer = grpo_trainer(model, folder, lora, **{"max_steps": 3} | settings | changes)
+    try:
+        yield trainer
+    finally:
+        if trainer.vllm_generation.mode == "colocate":
+            trainer.vllm_generation.llm.llm_engine.engine_core.shutdown()
+        AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "lora", "changes"),
+    [
+        (torch.float32, None, {}),
+        (torch.bfloat16, LORA, {"bf16": True, "top_p": 0.8, "top_k": 90, "beta": 0.1}),
+        (torch.bfloat16, None, {"bf16": True, "cast_lm_head_to_fp32": True}),
+        (torch.float32, LORA, {"kind": "RLOO"}),
+    ],
+    ids=["whole weights", "LoRA, autocast and top-p", "float32 head", "RLOO"],
+)
+@isolated
+def test_colocated(tmp_path, dtype, lora, changes):
+    with trainer_for(saved(tmp_path, dtype=dtype), tmp_path, lora, **changes) as trainer:
+        train_exactly(trainer)
+
+
+@isolated
+def test_the_control_with_trls_own_merged_weights_fails(tmp_path):
+    from attnpin.integrations.trl import attach
+
+    with trainer_for(saved(tmp_path), tmp_path, LORA) as trainer:
+        attach(trainer)
+        del trainer.vllm_generation.sync_weights
+        with pytest.raises(attnpin.InvarianceError, match="At step 2"):
+            trainer.train()
+    assert logged(trainer, "attnpin/identical") == [1]  # while the adapters were still zero
+
+
+@isolated
+def test_pairings_that_cannot_match_are_refused_before_the_first_step(tmp_path):
+    from attnpin.hf.state import policy_of
+    from attnpin.integrations.trl import attach
+
+    model = saved(tmp_path, dtype=torch.bfloat16).float()
+    with trainer_for(model, tmp_path, bf16=True) as trainer:
+        generation = trainer.vllm_generation
+        with pytest.raises(ValueError, match=r"float32 weights under .* model_init_kwargs"):
+            attach(trainer)
+        generation.top_p = 0.5
+        with pytest.raises(ValueError, match=r"top_p.*return_sampling_mask"):
+            attach(trainer)
+        generation.repetition_penalty = 1.1
+        with pytest.raises(ValueError, match=r"repetition_penalty=1\.1"):
+            attach(trainer)
+        generation.llm.llm_engine.vllm_config.parallel_config.worker_cls = "vllm.Worker"
+        with pytest.raises(ValueError, match="ATTNPIN_VLLM=1"):
+            attach(trainer)
+    assert policy_of(model) is None
+
+
+@isolated
+def test_a_servers_communicator_gets_the_adapters_unmerged(tmp_path):
+    """NCCL is a mock here, which makes the call that vLLM's receiver would."""
+    with trainer_for(saved(tmp_path), tmp_path, LORA) as trainer:
+        from attnpin.integrations.trl import attach
+
+        sampler, sent = attach(trainer)._attnpin_attachment.sampler, []
+        llm = trainer.vllm_generation.llm
+
+        def update_named_params(listed, tensors):
+            tensors = list(tensors)
+            assert listed == [(k, str(x.dtype)[6:], list(x.shape)) for k, x in tensors]
+            llm.collective_rpc("reload_weights", args=(tensors,))
+            sent.append([name for name, _ in tensors])
+
+        client = SimpleNamespace(communicator=object(), update_named_params=update_named_params)
+        sampler.generation = SimpleNamespace(mode="server", vllm_client=client)
+        trainer.train()
+    assert logged(trainer, "attnpin/identical") == [1, 1, 1]
+    assert [all("lora_" in name for name in names) for names in sent] == [False, True, True]
+
+
+@contextlib.contextmanager
+def server(folder):
+    import os
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder)]
+    command += f"--host 127.0.0.1 --port {port} --max-model-len 32 --enable-scale-out".split()
+    command += ["--logprobs-mode", "processed_logprobs", "--return-sampling-mask"]
+    variables = os.environ | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    url = f"http://127.0.0.1:{port}"
+    with subprocess.Popen(command, env=variables) as process:
+        try:
+            while process.poll() is None and not is_up(url):
+                time.sleep(0.5)
+            assert process.poll() is None
+            yield url
+        finally:
+            process.terminate()
+
+
+def is_up(url):
+    try:
+        return urllib.request.urlopen(f"{url}/health").status == 200
+    except OSError:
+        return False
+
+
+@isolated
+def test_a_server(tmp_path):
+    from support.engines import loaded
+
+    from attnpin.integrations.trl import weights_by_file
+
+    saved(tmp_path)
+    with server(tmp_path) as url:
+        for lora, changes in [
+            (LORA, {"top_p": 0.8, "top_k": 90}),
+            (None, {"kind": "RLOO", "top_k": 9}),
+            (None, {}),
+        ]:
+            settings = {"vllm_mode": "server", "vllm_server_base_url": url, **changes}
+            with (
+                weights_by_file(),
+                trainer_for(loaded(tmp_path), tmp_path, lora, **settings) as trainer,
+            ):
+                train_exactly(trainer)
