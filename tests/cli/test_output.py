@@ -25,6 +25,8 @@ def printed(*arguments, **variables):
         ["parity", f"./{HOSTILE}"],
         ["parity", f"~{HOSTILE}"],
         ["parity", "./model", "--prompts", HOSTILE],
+        ["parity", "./model", "--sampler", HOSTILE],
+        ["compare", "./model", HOSTILE],
         ["lock", "--check", HOSTILE],
         ["lock", "./model", "-o", f"{HOSTILE}/run.lock"],
         ["bench", "--plot", HOSTILE],

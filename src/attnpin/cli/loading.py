@@ -10,10 +10,12 @@ from torch import Tensor
 from attnpin.cli.prompts import Prompt
 
 
-def load_model(name: str, dtype: torch.dtype, device: str) -> Any:
+def load_model(name: str, dtype: torch.dtype | str, device: str) -> Any:
     """A causal language model from a hub name or a folder, unpinned, in evaluation mode."""
     from transformers import AutoModelForCausalLM
+    from transformers.utils import logging
 
+    logging.disable_progress_bar()
     return _load(AutoModelForCausalLM, "model", name, dtype=dtype).to(device).eval()
 
 

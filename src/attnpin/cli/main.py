@@ -9,6 +9,7 @@ from typing import Any
 import typer
 
 from attnpin.cli.bench import bench
+from attnpin.cli.compare import compare
 from attnpin.cli.doctor import doctor
 from attnpin.cli.env import env
 from attnpin.cli.explain import explain
@@ -17,7 +18,7 @@ from attnpin.cli.output import echo, print_warning
 from attnpin.cli.parity import parity
 from attnpin.records.errors import BackendError, InvarianceError
 
-COMMANDS = (parity, doctor, explain, env, lock, bench)
+COMMANDS = (parity, compare, doctor, explain, env, lock, bench)
 _MISTAKES = (ValueError, TypeError, OSError, ImportError, BackendError)
 
 app = typer.Typer(

@@ -2,14 +2,18 @@
 
 import json
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from rich.text import Text
 
 # Control codes, marks that reorder a line, and a file name's bytes that are not UTF-8.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
+Progress = Callable[[str], None]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 
 
@@ -42,3 +46,14 @@ class PlainConsole(Console):
 
     def render_str(self, text: str, **options: Any) -> Any:
         return super().render_str(printable(text), **options)
+
+
+@contextmanager
+def progress_line() -> Iterator[Progress]:
+    """One line that changes on a terminal, and a line for each stage in a log."""
+    console = PlainConsole(stderr=True)
+    if not console.is_terminal:
+        yield lambda stage: console.print(f"... {one_line(stage)}")
+        return
+    with console.status("starting", refresh_per_second=2) as status:
+        yield lambda stage: status.update(Text(one_line(stage)))  # a string would be markup

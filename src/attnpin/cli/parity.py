@@ -2,8 +2,6 @@
 
 import importlib.util
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,19 +10,16 @@ import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
 import attnpin
-from attnpin.cli import loading
+from attnpin.cli import loading, parity_vllm
 from attnpin.cli.options import parse_device, parse_dtype
-from attnpin.cli.output import Json, PlainConsole, one_line, print_json
+from attnpin.cli.output import Json, PlainConsole, Progress, one_line, print_json, progress_line
 from attnpin.cli.prompts import DEFAULT_PROMPTS, read_prompts
 from attnpin.parity import attention, rescoring
 from attnpin.parity.agreement import Agreement
 from attnpin.records.names import members
 from attnpin.records.policy import Policy
-
-Progress = Callable[[str], None]
 
 # Seconds for a backend that promises nothing, unless it is asked for by name.
 _ALLOWANCE = 20
@@ -42,6 +37,7 @@ def parity(
     ] = None,
     new_tokens: Annotated[int, typer.Option(min=1, help="To sample for each prompt.")] = 32,
     batch_size: Annotated[int, typer.Option(min=1, help="Prompts in each batch.")] = 8,
+    sampler: Annotated[str, typer.Option(help="transformers or vllm.")] = "transformers",
     as_json: Json = False,
 ) -> None:
     """Check that sampling and training give the same bits. Exits with 1 if they don't."""
@@ -49,32 +45,37 @@ def parity(
     policy = Policy(backend, invariant=True)
     if prompts is not None and model is None:
         raise ValueError("--prompts needs a MODEL, whose tokenizer turns them into tokens.")
+    in_vllm = _samples_in_vllm(sampler, model, device)
     texts = DEFAULT_PROMPTS if prompts is None else read_prompts(prompts)
     report: dict[str, Any] = {"dtype": str(kind).removeprefix("torch."), "device": device}
-    with _progress() as progress:
+    with progress_line() as progress:
         if model is None:
             report["backends"] = _check_backends(policy, device, kind, progress)
         if model is not None or _has_model_to_try(report["backends"]):
             loaded, rows = _load(model, texts, new_tokens, kind, device, progress)
-            batches = [rows[i : i + batch_size] for i in range(0, len(rows), batch_size)]
-            report["model"] = model or "a built-in random Llama"
-            report |= _check_model(loaded, policy, batches, new_tokens, progress)
+            report |= {"model": model or "a built-in random Llama", "sampler": sampler.lower()}
+            check = parity_vllm.check if in_vllm else _check_model
+            report |= check(loaded, policy, rows, new_tokens, batch_size, progress)
     checks = [*report.get("backends", {}).values(), report.get("pinned", {"ok": True})]
-    report["ok"] = all(check["ok"] for check in checks)
-    print_json(report) if as_json else _print(report)
+    report["ok"] = all(each["ok"] for each in checks)
+    (print_json if as_json else parity_vllm.show if in_vllm else _print)(report)
     if not report["ok"]:
         raise typer.Exit(1)
 
 
-@contextmanager
-def _progress() -> Iterator[Progress]:
-    """One line that changes on a terminal, and a line for each stage in a log."""
-    console = PlainConsole(stderr=True)
-    if not console.is_terminal:
-        yield lambda stage: console.print(f"... {one_line(stage)}")
-        return
-    with console.status("starting", refresh_per_second=2) as status:
-        yield lambda stage: status.update(Text(one_line(stage)))  # a string would be markup
+def _samples_in_vllm(sampler: str, model: str | None, device: str) -> bool:
+    if sampler.lower() not in ("transformers", "vllm"):
+        raise ValueError(f"--sampler is {sampler!r}; it must be transformers or vllm.")
+    if sampler.lower() == "transformers":
+        return False
+    if model is None:
+        raise ValueError("--sampler vllm needs a MODEL, which vLLM loads for itself.")
+    if device not in ("cpu", "cuda", "cuda:0"):
+        raise ValueError("vLLM takes the first GPU. Choose another with CUDA_VISIBLE_DEVICES.")
+    from attnpin.integrations.vllm.starting import check_installed
+
+    check_installed()
+    return True
 
 
 def _check_backends(
@@ -108,9 +109,6 @@ def _load(
 ) -> tuple[Any, list[torch.Tensor]]:
     progress(f"loading {name or 'the built-in model'}")
     importlib.import_module("attnpin.hf")  # says what to install
-    from transformers.utils import logging
-
-    logging.disable_progress_bar()
     if name is None:
         model = loading.built_in_model(dtype, device)
         return model, loading.random_prompts(model)
@@ -119,9 +117,16 @@ def _load(
 
 
 def _check_model(
-    model: Any, policy: Policy, prompts: list[Any], new_tokens: int, progress: Progress
+    model: Any,
+    policy: Policy,
+    rows: list[torch.Tensor],
+    new_tokens: int,
+    batch_size: int,
+    progress: Progress,
 ) -> dict[str, Any]:
     from attnpin.hf.state import backend_of
+
+    prompts = [rows[i : i + batch_size] for i in range(0, len(rows), batch_size)]
 
     def compare(side: str, score: rescoring.Scorer) -> dict[str, Any]:
         def stage(name: str) -> None:
@@ -137,7 +142,7 @@ def _check_model(
     attnpin.unpin(model)
     return {
         "backend": backend,
-        "prompts": sum(map(len, prompts)),
+        "prompts": len(rows),
         "new_tokens": new_tokens,
         "stock": compare("stock", rescoring.stock_logprobs),
         "pinned": pinned,
