@@ -53,6 +53,7 @@ def suites(backends: list[str]) -> dict[str, list[str]]:
     found = {
         "cuda graphs": ["tests/kernels/triton/test_graphs.py"],
         "pinned models": ["tests/kernels/triton/test_models.py", *workers(1 / 8)],
+        "recurrent kernels": ["tests/kernels/triton/test_recurrent.py", *workers(1 / 8)],
         "triton kernels": [
             *(f"tests/kernels/triton/test_{part}.py" for part in KERNEL_TESTS),
             *workers(3 / 8),
@@ -77,9 +78,9 @@ def workers(share: float) -> list[str]:
 
 def check(runner: Runner, scratch: Path) -> list[Result]:
     results = [build(runner, scratch / "site")]
-    results.append(machine := runner.script("machine", HERE / "machine.py", limit=60))
+    results.append(machine := runner.script("machine", [str(HERE / "machine.py")], limit=60))
     # Alone, and before the suites, which may use all the time that is left.
-    results.append(runner.script("speed", HERE / "speed.py", limit=100))
+    results.append(runner.script("speed", ["-m", "attnpin.bench.gpu"], limit=100))
     wanted = suites(machine.details.get("backends", ["triton"]))
     with ThreadPoolExecutor(len(wanted)) as pool:
         try:

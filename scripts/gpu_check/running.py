@@ -73,10 +73,10 @@ class Runner:
                 return "timed out"
         return "failed" if process.returncode else "passed"
 
-    def script(self, name: str, script: Path, limit: float) -> Result:
-        """`script` is given a path, and writes its details there as JSON."""
+    def script(self, name: str, script: list[str], limit: float) -> Result:
+        """Python runs `script`, which is given a path, and writes its details there as JSON."""
         path = self.fresh_file(name, ".json")
-        result = self.run(name, [sys.executable, str(script), str(path)], limit)
+        result = self.run(name, [sys.executable, *script, str(path)], limit)
         with suppress(OSError, ValueError):
             return result._replace(details=json.loads(path.read_text()))
         return result

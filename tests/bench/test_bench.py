@@ -8,7 +8,7 @@ import torch
 from support.models import tiny
 from typer.testing import CliRunner
 
-from attnpin.bench import machine, models, results, timing
+from attnpin.bench import dispatch, groups, machine, models, padding, recurrent, results, timing
 from attnpin.bench.attention import GROUPS, QUICK
 from attnpin.bench.memory import peak_bytes
 from attnpin.bench.work import OURS, Work
@@ -36,6 +36,37 @@ def test_peers_compute_what_attnpin_computes(group):
                 torch.testing.assert_close(a, as_ours(b, a), atol=1e-4, rtol=0)
                 compared += 1
     assert compared
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group", ["delta", "mamba2", "conv"])
+def test_transformers_computes_what_the_recurrent_operators_do(group, monkeypatch):
+    monkeypatch.setattr(recurrent, "HEADS", 2)
+    works = list(groups.GROUPS[group](replace(SMALL, sparse_length=280, longest=70)))
+    assert works
+    for work in works:
+        ours, theirs = (run() for run in work.contenders.values())
+        torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_the_hybrid_model_does_the_same_work_pinned_and_stock():
+    training, _ = models.hybrid(replace(SMALL, sparse_length=32, narrowing=16))
+    pinned, stock = (run() for run in training.contenders.values())
+    torch.testing.assert_close(pinned, stock, atol=1e-4, rtol=1e-3)
+
+
+def test_the_padded_batch_is_half_padding_and_gives_the_packed_result():
+    forward, *_ = padding.padding(replace(SMALL, sparse_length=64))
+    padded, packed = (run() for run in forward.contenders.values())
+    assert torch.equal(padded[padding.real_slots(16, "left")], packed)
+    assert packed.numel() * 2 == padded.numel()
+
+
+def test_dispatch_is_timed_without_a_kernel(monkeypatch):
+    monkeypatch.setattr(dispatch, "CALLS", 2)
+    for work in dispatch.dispatch(SMALL):
+        assert len({run().data_ptr() for run in work.contenders.values()}) == 1  # q's own
 
 
 def test_growth_compares_one_thread_with_all_and_restores_the_count():

@@ -45,7 +45,7 @@ class Triton(Backend):
     )
 
     def installation(self) -> Installation:
-        remedy = "pip install 'attnpin[gpu]'"
+        remedy = 'pip install "triton>=3.6"'
         try:
             version = importlib.import_module("triton").__version__
             release = tuple(int(part) for part in version.split(".")[:2])

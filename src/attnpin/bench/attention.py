@@ -29,13 +29,16 @@ class Sizes:
     cached_keys: int = 2048
     longest: int = 32768
     with_flex: bool = True
+    narrowing: int = 1  # divides a model's widths
 
     def flex(self, tensors: list[Tensor], visible: peers.Visible | None) -> dict[str, Run]:
         q, k, v = tensors
         return peers.flex(q, k, v, visible) if self.with_flex else {}
 
 
-QUICK = Sizes((512,), (64,), sparse_length=1024, cached_keys=512, longest=2048, with_flex=False)
+QUICK = Sizes(
+    (512,), (64,), sparse_length=1024, cached_keys=512, longest=2048, with_flex=False, narrowing=4
+)
 
 
 def _inputs(
@@ -62,7 +65,7 @@ def _case(dtype: torch.dtype, length: int, dim: int) -> str:
     return f"{show(dtype)}, {length} tokens, D {dim}"
 
 
-def _with_backward(attend: Callable[..., Tensor], tensors: list[Tensor]) -> Run:
+def with_backward(attend: Callable[..., Tensor], tensors: list[Tensor]) -> Run:
     leaves = [x.requires_grad_() for x in tensors]
     grad = leaves[2].detach().clone()  # any will do; this one is in each contender's own layout
     return lambda: torch.autograd.grad(attend(*leaves), leaves, grad)
@@ -70,8 +73,8 @@ def _with_backward(attend: Callable[..., Tensor], tensors: list[Tensor]) -> Run:
 
 def _training_runs(tensors: list[Tensor]) -> dict[str, Run]:
     return {
-        "sdpa": _with_backward(partial(sdpa, is_causal=True), peers.heads_first(*tensors)),
-        OURS: _with_backward(partial(ours, causal=True), tensors),
+        "sdpa": with_backward(partial(sdpa, is_causal=True), peers.heads_first(*tensors)),
+        OURS: with_backward(partial(ours, causal=True), tensors),
     }
 
 
@@ -187,7 +190,7 @@ def growth(sizes: Sizes) -> Iterator[Work]:
     runs: dict[str, Run] = {
         f"prefill, {HEADS} heads": partial(ours, *_inputs(length, dim, torch.float32), causal=True),
         "prefill, 1 head": partial(ours, *(x.clone() for x in one_head), causal=True),
-        "forward + backward, 1 head": _with_backward(partial(ours, causal=True), one_head),
+        "forward + backward, 1 head": with_backward(partial(ours, causal=True), one_head),
         "decode, 1 key/value head": partial(ours, torch.randn(1, 1, 8, dim), k, v),
     }
     for case, run in runs.items():

@@ -22,7 +22,7 @@ def new_figure(path: Path) -> Any:
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
-        raise ImportError("--plot needs matplotlib. Install attnpin's `plot` extra.") from error
+        raise ImportError("--plot needs matplotlib. Run: pip install matplotlib") from error
     return Figure(layout="constrained")
 
 

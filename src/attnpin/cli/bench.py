@@ -2,21 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
-from rich.console import Console
 
 from attnpin.bench import plot, table
-from attnpin.bench.attention import GROUPS, QUICK, Sizes
+from attnpin.bench.attention import QUICK, Sizes
+from attnpin.bench.groups import GROUPS, WITH_TRANSFORMERS
 from attnpin.bench.machine import measure_machine
 from attnpin.bench.models import model_work
 from attnpin.bench.results import measure
 from attnpin.bench.work import Work
 from attnpin.cli.loading import load_model
-from attnpin.cli.output import Json, print_json
+from attnpin.cli.output import Json, PlainConsole, echo, print_json
 
 _MODEL = "model"
 _NAMES = (*GROUPS, _MODEL)
@@ -52,13 +53,13 @@ def bench(
     machine, results = measure_machine(), []
     for group in work:
         for each in group:
-            typer.echo(f"{each.group}: {each.case}", err=True)
+            echo(f"{each.group}: {each.case}", err=True)
             results.append(measure(each, budget_s=0.1 if quick else 2.0))
 
     if as_json:
         print_json({"machine": asdict(machine), "results": [asdict(each) for each in results]})
     else:
-        console = Console(highlight=False)
+        console = PlainConsole()
         if not console.is_terminal:
             console.width = 120
         console.print(table.headline(machine), "", *table.tables(results), sep="\n")
@@ -67,12 +68,17 @@ def bench(
 
 
 def _chosen(only: str | None, model: str | None) -> list[str]:
+    missing = [] if find_spec("transformers") else list(WITH_TRANSFORMERS)
     if only is None:
-        return list(_NAMES)
+        if missing:
+            echo(f"Without transformers, these groups are left out: {', '.join(missing)}", err=True)
+        return [name for name in _NAMES if name not in missing]
     names = list(dict.fromkeys(name.strip().lower() for name in only.split(",")))
     for name in names:
         if name not in _NAMES:
             raise ValueError(f"--only has {name!r}. Choose among {', '.join(_NAMES)}.")
+        if name in missing:
+            raise ValueError(f"--only has {name!r}, which needs: pip install transformers")
     if model is None and _MODEL in names:
         raise ValueError("--only has 'model', but no model is given. Add --model NAME.")
     if model is not None and _MODEL not in names:

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from attnpin.bench import gpu as speed
+from attnpin.bench import timing
 from attnpin.kernels.triton import primitives
 from attnpin.ops import devices
 
@@ -95,21 +97,21 @@ def test_the_survey_lists_the_backends_that_can_run(load, device):
     assert all(found["unavailable"].values())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")  # SDPA's, on a kernel that isn't there
 def test_every_benchmark_runs_and_agrees_with_its_peers(load, device, monkeypatch):
     monkeypatch.setattr(devices, "primitives", lambda x: primitives)
-    speed = load("speed")
+    monkeypatch.setattr(timing, "_FEWEST_ROUNDS", 2)
     rows = []
     for benchmark in speed.BENCHMARKS:
         sizes = tuple(min(size, 2) if size < 1000 else 9 for size in benchmark.sizes)
-        rows.append(speed.measure(benchmark._replace(sizes=sizes), device, rounds=1, calls=1))
+        rows.append(speed.measure(benchmark._replace(sizes=sizes), device, budget_s=0, calls=1))
     assert [row.get("error") for row in rows] == [None] * len(rows)
     result = load("running").Result("speed", "passed", 1.0, "", {"benchmarks": rows})
     assert all(row["name"] in load("reporting").table([result]) for row in rows)
 
 
-def test_a_wrong_result_gets_no_speed(load):
-    speed = load("speed")
+def test_a_wrong_result_gets_no_speed():
     wrong = {speed.OURS: lambda: torch.zeros(3), "peer": lambda: torch.ones(3)}
     row = speed.measure(speed.Benchmark("wrong", 0.5, lambda normal: wrong, ()), "cpu")
     assert "away from peer" in row["error"]

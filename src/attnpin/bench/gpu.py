@@ -1,9 +1,10 @@
-"""Times the invariant kernels beside torch's own, in bfloat16, and writes to the file named."""
+"""Times the invariant GPU kernels beside torch's own, in bfloat16.
+
+`python -m attnpin.bench.gpu FILE` writes the results there as JSON. `make gpu-check` runs it.
+"""
 
 import json
-import statistics
 import sys
-import time
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -16,9 +17,11 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attnpin
-from attnpin.ops.products import linear
+from attnpin import ops
+from attnpin.bench.padding import real_slots
+from attnpin.bench.timing import interleave
+from attnpin.bench.work import OURS, Run
 
-OURS = "attnpin"
 POLICY = attnpin.Policy("triton", invariant=True)
 PEERS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash sdpa": SDPBackend.FLASH_ATTENTION}
 
@@ -41,7 +44,9 @@ def causal(normal: Normal, batch: int, tokens: int, heads: int, backward: bool) 
         out = attend(*qkv)
         return torch.autograd.grad(out, qkv, upstream)[1] if backward else out
 
-    calls = {name: partial(sdpa, kernel, is_causal=True) for name, kernel in PEERS.items()}
+    calls: dict[str, Callable[..., Tensor]] = {
+        name: partial(sdpa, kernel, is_causal=True) for name, kernel in PEERS.items()
+    }
     calls[OURS] = attnpin.Attention(POLICY, causal=True)
     return {name: partial(step, attend) for name, attend in calls.items()}
 
@@ -67,9 +72,22 @@ def window(normal: Normal, tokens: int, kv_heads: int, width: int) -> Contenders
     return {OURS: partial(attend, policy=POLICY), "not invariant": partial(attend, policy="triton")}
 
 
+def padded(normal: Normal, tokens: int, heads: int) -> Contenders:
+    real_BS = real_slots(tokens, "left")
+    qkv = [normal(*real_BS.shape, heads, 128) for _ in "qkv"]
+    real_BS, attend = real_BS.to(qkv[0].device), attnpin.Attention(POLICY, causal=True)
+    tight = [attnpin.unpad(x, real_BS, tight=True) for x in qkv]
+    layout = {"cu_seqlens_q": tight[0].cu_seqlens, "max_seqlen_q": tight[0].max_seqlen}
+    last = tight[0].max_seqlen  # the first row has no padding, and stands for the result
+    return {
+        OURS: lambda: attend(*qkv, key_mask=real_BS)[0],
+        "packed": lambda: attend(*(x.values for x in tight), **layout)[:last],
+    }
+
+
 def product(normal: Normal, rows: int, width: int) -> Contenders:
     x, weight = normal(rows, width), normal(width, width)
-    return {OURS: partial(linear, x, weight), "cublas": partial(functional.linear, x, weight)}
+    return {OURS: partial(ops.linear, x, weight), "cublas": partial(functional.linear, x, weight)}
 
 
 class Benchmark(NamedTuple):
@@ -87,18 +105,19 @@ BENCHMARKS = (
     Benchmark("linear, 32 rows", None, product, (32, 4096)),
     Benchmark("decode, batch 1, 32,768 keys", None, decode, (1, 32768, 8)),
     Benchmark("window of 1,024 in 8,192 tokens", None, window, (8192, 8, 1024)),
+    Benchmark("half padding in 8 x 1,024 tokens", None, padded, (1024, 8)),
 )
 
 
-def milliseconds(contender: Callable[[], Tensor], device: str, calls: int) -> float:
-    """Wall-clock time per call, so that the host's share counts where the card outruns it."""
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    started = time.perf_counter()
-    for _ in range(calls):
-        contender()
-    synchronize()
-    return (time.perf_counter() - started) * 1000 / calls
+def _repeated(contender: Callable[[], Tensor], device: str, calls: int) -> Run:
+    """Timed by the wall clock, so that the host's share counts where the card outruns it."""
+
+    def run() -> None:
+        for _ in range(calls):
+            contender()
+        torch.get_device_module(device).synchronize()
+
+    return run
 
 
 def usable_peers(contenders: Contenders) -> tuple[Contenders, dict[str, str]]:
@@ -120,26 +139,27 @@ def usable_peers(contenders: Contenders) -> tuple[Contenders, dict[str, str]]:
     return usable, refused
 
 
-def measure(benchmark: Benchmark, device: str, rounds: int = 9, calls: int = 40) -> dict[str, Any]:
+def measure(
+    benchmark: Benchmark, device: str, budget_s: float = 2.0, calls: int = 40
+) -> dict[str, Any]:
     generator = torch.Generator(device).manual_seed(0)
     normal = partial(torch.randn, generator=generator, device=device, dtype=torch.bfloat16)
-    row = {"name": benchmark.name, "target": benchmark.target}
+    row: dict[str, Any] = {"name": benchmark.name, "target": benchmark.target}
     try:
         contenders = benchmark.contenders(normal, *benchmark.sizes)
         peers, refused = usable_peers(contenders)
-        times: dict[str, list[float]] = {name: [] for name in (OURS, *peers)}
-        for _ in range(rounds):  # interleaved, so that the card's clock treats all alike
-            for name, samples in times.items():
-                samples.append(milliseconds(contenders[name], device, calls))
+        runs = {name: _repeated(contenders[name], device, calls) for name in (OURS, *peers)}
+        timings = interleave(runs, budget_s)
     except Exception as error:
         traceback.print_exc()
         return row | {"error": f"{type(error).__name__}: {error}".replace("\n", " ")}
-    medians = {name: statistics.median(samples) for name, samples in times.items()}
+    medians = {name: 1000 * timing.median_s / calls for name, timing in timings.items()}
+    spreads = {name: timing.spread for name, timing in timings.items()}
     peer = min(peers, key=medians.__getitem__)
     speed = medians[peer] / medians[OURS]
     met = None if benchmark.target is None else speed >= benchmark.target
     found = {"peer": peer, "speed": speed, "met": met, "milliseconds": medians}
-    return row | found | {"samples": times, "refused": refused}
+    return row | found | {"spreads": spreads, "refused": refused}
 
 
 def main(path: Path) -> int:
