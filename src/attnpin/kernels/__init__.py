@@ -2,7 +2,6 @@
 
 # Each goes up whenever the bits of any of that device type's kernels change.
 _NUMERICS_VERSIONS = {"cpu": 1, "cuda": 1}
-NUMERICS_VERSION = _NUMERICS_VERSIONS["cpu"]
 
 
 def numerics_version(device_type: str) -> int:
