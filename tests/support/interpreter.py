@@ -84,7 +84,8 @@ def _bounded(access, mask_position, extents):
     """`access`, refusing any address that lies in none of the launch's tensors."""
 
     def checked(builder, pointers, *rest, **named):
-        touched = pointers.data[np.broadcast_to(rest[mask_position].data, pointers.data.shape)]
+        mask = rest[mask_position].data.astype(bool)  # a broadcast comparison comes as integers
+        touched = pointers.data[np.broadcast_to(mask, pointers.data.shape)]
         if touched.size:
             low, high = int(touched.min()), int(touched.max())
             if not any(first <= low and high <= last for first, last in extents):

@@ -9,6 +9,7 @@ K and V a state's rows and columns, C channels, W a convolution's width, L input
 
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 
@@ -21,8 +22,23 @@ class Division(NamedTuple):
     slots_N: Tensor | None = None  # places in a pool. An empty sequence then has none.
     resumes_N: Tensor | None = None  # false for a sequence that starts from zeros
 
-    def leaves_gaps(self) -> bool:
-        return self.mask_BS is not None or self.cu_seqlens is not None
+    def sequences(self, x: Tensor) -> int:
+        return x.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+
+    def result_like(self, x: Tensor) -> Tensor:
+        """Contiguous, with zeros where no kernel will write."""
+        whole = self.mask_BS is None and self.cu_seqlens is None
+        return x.new_empty(x.shape) if whole else x.new_zeros(x.shape)
+
+    def without_padding(self, x: Tensor) -> Tensor:
+        """Zeros there, so that its NaNs reach no gradient."""
+        rest = [1] * (x.ndim - 2)
+        if self.mask_BS is not None:
+            x = torch.where(self.mask_BS.view(*x.shape[:2], *rest), x, 0)
+        if self.cu_seqlens is not None:
+            slots_S = torch.arange(x.shape[1], device=x.device)
+            x = torch.where((slots_S < self.cu_seqlens[-1]).view(-1, *rest), x, 0)
+        return x
 
 
 class Scan(NamedTuple):

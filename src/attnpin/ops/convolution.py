@@ -26,7 +26,7 @@ def _records(inputs: tuple[Any, ...]) -> tuple[Convolution, Division]:
 def _allocate_final(inputs: tuple[Any, ...]) -> Tensor:
     """An operator can't return None, so what isn't wanted is an empty vector."""
     x, _, _, initial, _, _, cu_seqlens, kept, _, wanted = inputs
-    shape = (sequences.count_sequences(x, cu_seqlens), kept, x.shape[2])
+    shape = (Division(cu_seqlens=cu_seqlens).sequences(x), kept, x.shape[2])
     return (x if initial is None else initial).new_empty(shape if wanted else 0)
 
 

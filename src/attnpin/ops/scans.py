@@ -31,7 +31,7 @@ def _records(inputs: tuple[Any, ...]) -> tuple[Scan, Division]:
 def _allocate_final(inputs: tuple[Any, ...]) -> Tensor:
     """An operator can't return None, so what isn't wanted is an empty vector."""
     _, k, v, g = inputs[:4]
-    count = sequences.count_sequences(v, inputs[9])
+    count = Division(*inputs[7:10]).sequences(v)
     return g.new_empty((count, v.shape[2], k.shape[3], v.shape[3]) if inputs[13] else 0)
 
 
@@ -75,7 +75,7 @@ def _backward(ctx: Any, dout: Tensor | None, dfinal: Tensor | None) -> tuple[Ten
     dskip = None
     if skip is not None and ctx.needs_input_grad[5]:
         shares_BSH = row_sum(dout.float() * v.float())
-        dskip = column_sum(_without_padding(shares_BSH, Division(mask, None, cu_seqlens)))
+        dskip = column_sum(Division(mask, None, cu_seqlens).without_padding(shares_BSH))
     return *gradients, dskip, None if initial is None else dinitial, *(None,) * 7
 
 
@@ -91,16 +91,6 @@ _scan_backward = operator(
     _gradients,
     _allocate_gradients,
 )
-
-
-def _without_padding(x_BSH: Tensor, division: Division) -> Tensor:
-    """Zeros there, so that a NaN in padding reaches no parameter's gradient."""
-    if division.mask_BS is not None:
-        x_BSH = torch.where(division.mask_BS[..., None], x_BSH, 0)
-    if division.cu_seqlens is not None:
-        slots_S = torch.arange(x_BSH.shape[1], device=x_BSH.device)
-        x_BSH = torch.where((slots_S < division.cu_seqlens[-1])[:, None], x_BSH, 0)
-    return x_BSH
 
 
 def _check_heads(named: dict[str, Tensor]) -> None:
@@ -238,7 +228,7 @@ def mamba2_scan(
     _check_float32(state)
     each = (x.shape[2], x.shape[3], B.shape[3])
     sequences.check_state(state, x, division, each, "[sequences, heads, dim, state size]")
-    dt = _without_padding(_per_head("dt", dt, x), division)
+    dt = division.without_padding(_per_head("dt", dt, x))
     if dt_bias is not None:
         dt = dt + for_each_token(_parameter("dt_bias", dt_bias, x), dt)
     dt = (activation(dt, "softplus") if dt_softplus else dt).clamp(dt_limit[0], dt_limit[1])

@@ -60,10 +60,6 @@ def divide(
     return Division(mask, seq_idx, cu_seqlens)
 
 
-def count_sequences(x: Tensor, cu_seqlens: Tensor | None) -> int:
-    return x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-
-
 def states_in(state: State) -> Tensor | None:
     states = state.states if isinstance(state, StatePool) else state
     if states is not None:
@@ -74,7 +70,7 @@ def states_in(state: State) -> Tensor | None:
 def check_state(
     state: State, x: Tensor, division: Division, each: tuple[int, ...], meaning: str
 ) -> None:
-    states, count = states_in(state), count_sequences(x, division.cu_seqlens)
+    states, count = states_in(state), division.sequences(x)
     if states is None:
         return
     if isinstance(state, StatePool):

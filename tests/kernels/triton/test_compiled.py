@@ -19,7 +19,8 @@ from support.ahead_of_time import (
 from support.cases import FEATURES, STRIDES, Case, restrided
 
 from attnpin.dispatch.arguments import checked_call
-from attnpin.kernels.triton import attention, primitives, tiles
+from attnpin.kernels.recurrent import Convolution, Division, Scan
+from attnpin.kernels.triton import attention, primitives, recurrent, tiles
 
 EVERY_TILE = os.environ.get("ATTNPIN_TEST_EVERY_TILE") == "1"
 HALF, FLOAT = torch.bfloat16, torch.float32
@@ -171,3 +172,37 @@ def test_the_other_primitives_compile(size):
             primitives.activation_gradient(x, x, kind)
     for launch in seen:
         assert_fits_and_has_one_order(launch.compile(), 90)
+
+
+@pytest.mark.parametrize(
+    ("arch", "size", "width", "delta"),
+    [
+        pytest.param(90, 48, 128, True, marks=pytest.mark.slow),
+        *(
+            pytest.param(*variant, marks=pytest.mark.exhaustive)
+            for variant in [(90, 1, 1, True), (80, 48, 64, False), (100, 48, 512, True)]
+        ),
+    ],
+)
+def test_the_recurrent_kernels_compile(arch, size, width, delta):
+    def empty(*shape, dtype=FLOAT):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    x, state = empty(1, size, size, width, dtype=HALF), empty(1, size, width, width)
+    gate, ids = empty(1, size, size), empty(1, size, dtype=torch.int64)
+    packed = Division(ids.bool(), ids, empty(2, dtype=torch.int32))
+    pooled = Division(None, None, packed.cu_seqlens, ids[:, 0], ids[:, 0].bool())
+    scan = Scan(x, x, x, gate[..., None], gate, gate[0, 0], state, 0.1, delta, delta)
+    taps, inputs = min(size, 4), x.flatten(2)
+    held = inputs[:, : taps - 1]
+    conv = Convolution(inputs, empty(size * width, taps), inputs[0, 0], held, taps - 1, delta)
+    with launches(arch) as seen:
+        recurrent.scan(scan, pooled, state)
+        recurrent.scan_gradients(scan, packed, x, state)
+        recurrent.convolution(conv, pooled, held)
+        recurrent.convolution_gradients(conv, packed, inputs, held)
+    kernels = [launch.compile() for launch in seen if launch.name != "row_sum_kernel"]
+    assert len(kernels) == 7
+    for kernel in kernels:
+        assert_fits_and_has_one_order(kernel, arch)
+        assert arch != 90 or registers_and_spills(kernel)[1] == 0, kernel.name

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support import models
+from support import hybrids, models
 from support.conformance import subjects
 
 import attnpin
-from attnpin.kernels.triton import primitives
+from attnpin.kernels.triton import primitives, recurrent
 from attnpin.ops import devices
 
 ON_GPU = torch.cuda.is_available()
@@ -22,6 +22,7 @@ SMALL = {
 def triton_primitives(monkeypatch):
     if not ON_GPU:
         monkeypatch.setattr(devices, "primitives", lambda x: primitives)
+        monkeypatch.setattr(devices, "recurrences", lambda x: recurrent)
 
 
 def tiny(family, dtype, device):
@@ -42,6 +43,13 @@ def test_sampling_equals_training(device, family):
         with attnpin.record() as calls:
             assert_sampling_equals_training(model)
         assert {call.backend for call in calls} == {"triton"}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", hybrids.HYBRIDS if ON_GPU else hybrids.KINDS)
+def test_so_it_does_in_a_hybrid(device, family):
+    model = hybrids.hybrid(family).to(device)
+    assert_sampling_equals_training(attnpin.pin(model, attnpin.Policy("triton", invariant=True)))
 
 
 def test_gradients_agree_with_the_stock_model(device):

@@ -157,3 +157,18 @@ def test_logprobs(normal, width, dtype):
     (exact_gradient,) = torch.autograd.grad(exact, wide, grad.double())
     gradient = primitives.logprobs_gradient(logits, tokens, 0.7, statistics, grad)
     assert_rounded(gradient, exact_gradient, dtype)
+
+
+def test_a_temperature_for_each_row_gives_the_bits_of_that_number(normal):
+    logits, grad = normal(2, 50, dtype=torch.bfloat16), normal(2, dtype=torch.float32)
+    tokens = torch.tensor([3, 40], device=logits.device)
+
+    def run(temperature):
+        found, statistics = primitives.logprobs(logits, tokens, temperature)
+        return found, primitives.logprobs_gradient(logits, tokens, temperature, statistics, grad)
+
+    together = run(grad.new_tensor([0.7, 1.3]))
+    for row, temperature in enumerate((0.7, 1.3)):
+        for mixed, alone in zip(together, run(temperature), strict=True):
+            assert same_bits(mixed[row], alone[row])
+            assert not same_bits(mixed[1 - row], alone[1 - row])

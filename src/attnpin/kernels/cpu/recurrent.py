@@ -21,12 +21,8 @@ def _rows(*tensors: Tensor | None) -> list[Tensor | None]:
     return [None if x is None else with_contiguous_rows(x) for x in tensors]
 
 
-def _result(like: Tensor, division: Division) -> Tensor:
-    return like.new_zeros(like.shape) if division.leaves_gaps() else like.new_empty(like.shape)
-
-
 def scan(call: Scan, division: Division, final: Tensor | None) -> Tensor:
-    inputs, out = [*_rows(*call[:4]), *call[4:7]], _result(call.v_BSHV, division)
+    inputs, out = [*_rows(*call[:4]), *call[4:7]], division.result_like(call.v_BSHV)
     kernels().scan(
         get_num_threads(), _views(inputs), _views(division), *call[7:], view(out), view(final)
     )
@@ -41,7 +37,7 @@ def scan_gradients(
     enough = (n for n in range(1, sharing) if sharing % n == 0 and n * groups >= _FEWEST_PARTS)
     parts = next(enough, sharing)
     like = call.beta_BSH.new_empty(()).expand(batch, length, groups, parts, rows)
-    dq, dk, dv, dg, dbeta = (_result(x, division) for x in (like, like, *call[2:5]))
+    dq, dk, dv, dg, dbeta = (division.result_like(x) for x in (like, like, *call[2:5]))
     initial = call.initial_PHKV
     dinitial = None if initial is None else initial.new_empty(initial.shape)
     inputs, given = [*_rows(*call[:4]), *call[4:7]], _rows(dout, dfinal)
@@ -58,7 +54,7 @@ def _convolution_inputs(call: Convolution) -> list[Tensor | None]:
 
 
 def convolution(call: Convolution, division: Division, final: Tensor | None) -> Tensor:
-    inputs, out = _convolution_inputs(call), _result(call.x_BSC, division)
+    inputs, out = _convolution_inputs(call), division.result_like(call.x_BSC)
     kernels().convolution(
         get_num_threads(), _views(inputs), _views(division), *call[4:], view(out), view(final)
     )
@@ -68,7 +64,7 @@ def convolution(call: Convolution, division: Division, final: Tensor | None) -> 
 def convolution_gradients(
     call: Convolution, division: Division, dout: Tensor, dfinal: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    dx, initial = _result(call.x_BSC, division), call.initial_PLC
+    dx, initial = division.result_like(call.x_BSC), call.initial_PLC
     dweight_WC = dx.new_empty(call.weight_CW.shape[::-1], dtype=torch.float32)
     dbias_C = dweight_WC.new_empty(dx.shape[2])
     dinitial = None if initial is None else initial.new_empty(initial.shape)

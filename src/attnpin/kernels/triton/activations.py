@@ -32,7 +32,7 @@ def _softplus(x):
 
 
 @triton.jit
-def _value(x, KIND: tl.constexpr):
+def value_of(x, KIND: tl.constexpr):
     if KIND == "sigmoid":
         y = _sigmoid(x)
     elif KIND == "silu":
@@ -48,7 +48,7 @@ def _value(x, KIND: tl.constexpr):
 
 
 @triton.jit
-def _slope(x, KIND: tl.constexpr):
+def slope_of(x, KIND: tl.constexpr):
     if KIND == "sigmoid":
         slope = _sigmoid(x) * _sigmoid(-x)
     elif KIND == "silu":
@@ -73,7 +73,7 @@ def activation_kernel(x, grad, out, count, KIND: tl.constexpr):
     valid = offsets < count
     values = tl.load(x + offsets, valid, 0.0).to(tl.float32)
     if grad is None:
-        result = _value(values, KIND)
+        result = value_of(values, KIND)
     else:
-        result = _slope(values, KIND) * tl.load(grad + offsets, valid, 0.0).to(tl.float32)
+        result = slope_of(values, KIND) * tl.load(grad + offsets, valid, 0.0).to(tl.float32)
     tl.store(out + offsets, result.to(out.dtype.element_ty), valid)

@@ -116,18 +116,32 @@ def activation_gradient(x: Tensor, grad: Tensor, kind: Activation) -> Tensor:
     return _activate(x, grad, kind)
 
 
-def logprobs(logits_RV: Tensor, tokens_R: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+def _by_row_or_not(temperature: float | Tensor) -> tuple[Tensor | None, float]:
+    if isinstance(temperature, Tensor):
+        return temperature.contiguous(), 1.0
+    return None, float(temperature)
+
+
+def logprobs(
+    logits_RV: Tensor, tokens_R: Tensor, temperature: float | Tensor
+) -> tuple[Tensor, Tensor]:
     out = logits_RV.new_empty(len(logits_RV), dtype=torch.float32)
     statistics = out.new_empty(len(out), 2)
-    tensors = (tokens_R.contiguous(), out, statistics)
-    _each_row(rows.logprobs_kernel, logits_RV, tensors, float(temperature), debug=True)
+    by_row, for_all = _by_row_or_not(temperature)
+    tensors = (tokens_R.contiguous(), out, statistics, by_row)
+    _each_row(rows.logprobs_kernel, logits_RV, tensors, for_all, debug=True)
     return out, statistics
 
 
 def logprobs_gradient(
-    logits_RV: Tensor, tokens_R: Tensor, temperature: float, statistics: Tensor, grad_R: Tensor
+    logits_RV: Tensor,
+    tokens_R: Tensor,
+    temperature: float | Tensor,
+    statistics: Tensor,
+    grad_R: Tensor,
 ) -> Tensor:
     out = logits_RV.new_empty(logits_RV.shape)
-    tensors = (tokens_R.contiguous(), statistics.contiguous(), grad_R.contiguous(), out)
-    _each_row(rows.logprobs_gradient_kernel, logits_RV, tensors, float(temperature))
+    by_row, for_all = _by_row_or_not(temperature)
+    tensors = (tokens_R.contiguous(), statistics.contiguous(), grad_R.contiguous(), out, by_row)
+    _each_row(rows.logprobs_gradient_kernel, logits_RV, tensors, for_all)
     return out

@@ -72,12 +72,21 @@ def _pair(statistics):
 
 
 @triton.jit
-def logprobs_kernel(logits, tokens, out, statistics, strides, N, temperature, CHUNK: tl.constexpr):
+def _coldness(temperatures, temperature):
+    if temperatures is not None:
+        temperature = tl.load(temperatures + tl.program_id(0))
+    return tl.div_rn(1.0, temperature)
+
+
+@triton.jit
+def logprobs_kernel(
+    logits, tokens, out, statistics, temperatures, strides, N, temperature, CHUNK: tl.constexpr
+):
     row = _row(logits, strides)
     token = tl.load(tokens + tl.program_id(0))
     known = (token >= 0) & (token < N)
     tl.device_assert(known, "attnpin: a token lies outside the vocabulary")
-    coldness = tl.div_rn(1.0, temperature)
+    coldness = _coldness(temperatures, temperature)
     top, lanes = float("-inf"), tl.zeros((CHUNK,), tl.float32)
     for start in range(0, N, CHUNK):
         values = _load(row, strides[1], start + tl.arange(0, CHUNK), N, float("-inf"))
@@ -95,12 +104,21 @@ def logprobs_kernel(logits, tokens, out, statistics, strides, N, temperature, CH
 
 @triton.jit
 def logprobs_gradient_kernel(
-    logits, tokens, statistics, grad, out, strides, N, temperature, CHUNK: tl.constexpr
+    logits,
+    tokens,
+    statistics,
+    grad,
+    out,
+    temperatures,
+    strides,
+    N,
+    temperature,
+    CHUNK: tl.constexpr,
 ):
     row = _row(logits, strides)
     token = tl.load(tokens + tl.program_id(0))
     top, log_total = tl.load(_pair(statistics)), tl.load(_pair(statistics) + 1)
-    coldness = tl.div_rn(1.0, temperature)
+    coldness = _coldness(temperatures, temperature)
     factor = tl.load(grad + tl.program_id(0)).to(tl.float32) * coldness
     out += tl.program_id(0).to(tl.int64) * N
     for start in range(0, N, CHUNK):
