@@ -8,15 +8,27 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet
 CORE := CMakeLists.txt pyproject.toml $(shell find csrc -type f)
 # Two test workers share the cores, so idle OpenMP threads must sleep rather than spin.
-PYTEST := OMP_WAIT_POLICY=passive PATH="$(BIN):$$PATH" $(BIN)/python -m pytest
+PYTEST := OMP_WAIT_POLICY=passive PATH="$(BIN):$$PATH" $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: parity test lint bench sanitize neon-check package-check gpu-check check-flash-signatures
+.PHONY: setup parity test-fast test test-all sweep lint bench sanitize neon-check package-check gpu-check check-flash-signatures
 
 parity: $(VENV)/.core
 	@$(BIN)/attnpin parity $(MODEL) $(ARGS)
 
+setup: $(VENV)/.dev
+
+test-fast: $(VENV)/.dev
+	$(PYTEST) -m 'not slow and not exhaustive' $(ARGS)
+
 test: lint
-	$(PYTEST) -n 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m 'not exhaustive' $(ARGS)
+
+test-all: lint
+	$(PYTEST) $(ARGS)
+	$(BIN)/python scripts/sweep --jobs 2
+
+sweep: $(VENV)/.dev
+	$(BIN)/python scripts/sweep --jobs 2 $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

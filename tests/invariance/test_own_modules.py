@@ -135,8 +135,8 @@ def test_a_call_that_names_a_weaker_policy_is_refused():
 
 
 def test_attention_that_a_pin_cannot_reach_is_refused_or_reported():
-    with pytest.raises(attnpin.BackendError, match=r"self_attn \(MultiheadAttention\)"):
-        attnpin.pin(nn.TransformerEncoderLayer(8, 2), "native")
+    with pytest.raises(attnpin.BackendError, match="adds keys of its own"):
+        attnpin.pin(nn.Sequential(nn.MultiheadAttention(8, 2, add_zero_attn=True)), "native")
     by_hand = Custom(lambda x: (x @ x.mT).softmax(-1) @ x)
     with pytest.warns(UserWarning, match="the pin had no effect"):
         attnpin.pin(by_hand, "native")(normal(2, 5, 8))
@@ -168,3 +168,35 @@ def test_verify_finds_token_mixing_that_the_guard_cannot_see(mix):
 def test_verify_asks_for_an_example():
     with pytest.raises(TypeError, match=r"verify\(model, inputs\)"):
         attnpin.verify(gpt())
+
+
+PADDING = torch.arange(5) >= torch.tensor([[5], [3], [4]])
+FUTURE = torch.ones(5, 5, dtype=torch.bool).triu(1)
+MASKS = {
+    "none": {},
+    "causal": {"src_mask": FUTURE, "is_causal": True},
+    "padding": {"src_key_padding_mask": PADDING},
+    "both": {"src_mask": FUTURE, "is_causal": True, "src_key_padding_mask": PADDING},
+    "for each head": {"src_mask": normal(6, 5, 5)},
+}
+
+
+@pytest.mark.parametrize("masks", MASKS)
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_torchs_own_transformer_layer(masks, batch_first):
+    layer = nn.TransformerEncoderLayer(8, 2, 12, batch_first=batch_first).eval()
+    x = normal(3, 5, 8) if batch_first else normal(5, 3, 8)
+    expected = layer(x, **MASKS[masks])
+    with attnpin.record() as calls, torch.no_grad():  # where torch has a fused path of its own
+        found = attnpin.pin(layer, INVARIANT)(x, **MASKS[masks])
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+    assert [call.backend for call in calls] == ["native"]
+
+
+def test_attention_weights_are_refused_not_dropped():
+    layer, x = nn.MultiheadAttention(8, 2), normal(5, 8)
+    expected = layer(x, x, x)[0]
+    attnpin.pin(nn.Sequential(layer), "native")
+    torch.testing.assert_close(layer(x, x, x, need_weights=False)[0], expected)
+    with pytest.raises(attnpin.BackendError, match="need_weights=False"):
+        layer(x, x, x)

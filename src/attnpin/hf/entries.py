@@ -10,8 +10,10 @@ from transformers import PreTrainedModel
 from attnpin.dispatch.environment import warn_once
 from attnpin.hf import audits, inputs, layers
 from attnpin.hf.arguments import cache_in
+from attnpin.hf.internals import GENERATION_POSITIONS, renamed
 from attnpin.hf.layout import KEYWORD, PLAIN, open_pass
 from attnpin.hf.masks import DenseMaskNeeded, Visibility
+from attnpin.hf.positions import ForGeneration
 from attnpin.hf.refusals import check_cache
 from attnpin.hf.traits import Traits, traits_of
 from attnpin.invariance.forwards import Guard, in_pass, this_thread
@@ -74,7 +76,19 @@ class ModelEntry(Entry):
 
     def examine(self) -> None:
         self.traits = traits_of(self.module)
-        self.allowance = layers.allowance_for(self.module)
+        self.allowance = layers.allowance_for(self.module) if self.pin.policy.invariant else None
+        self.take_over()
+
+    def take_over(self) -> None:
+        model: Any = self.module
+        if self.traits is not None and self.traits.padding_id is not None and model.can_generate():
+            if not hasattr(type(model), GENERATION_POSITIONS):
+                raise renamed("how generate works out positions")
+            vars(model)[GENERATION_POSITIONS] = ForGeneration(model, self.traits.first_position)
+
+    def hand_back(self) -> None:
+        if isinstance(vars(self.module).get(GENERATION_POSITIONS), ForGeneration):
+            del vars(self.module)[GENERATION_POSITIONS]
 
     def _begin(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """Watch the whole pass, unless it repeats a decoding step that has been watched."""
@@ -100,9 +114,10 @@ class ModelEntry(Entry):
 
     def _laid_out(self, args: Any, kwargs: dict[str, Any]) -> Any:
         traits: Any = self.traits
-        keep_last = traits.innermost and kwargs.pop(LAST_HIDDEN, False)
-        if keep_last:  # or Gemma 4's last layers would skip all the other tokens
-            kwargs.pop("logits_to_keep", None)
+        if kwargs.pop(LAST_HIDDEN, False):
+            return self._with_last_hidden(args, kwargs)
+        if open_pass.hidden is not None and traits.innermost:
+            kwargs.pop("logits_to_keep", None)  # or Gemma 4's last layers would skip other tokens
         outer, sent = open_pass.reading, open_pass.layout
         with DisableTorchFunction():
             invariant = self.pin.policy.invariant
@@ -119,8 +134,19 @@ class ModelEntry(Entry):
                 open_pass.reading, open_pass.layout = outer, sent
         if reading is not None and not is_compiling():
             inputs.mark_caches(reading, output)
-        if keep_last:
-            output["hidden_states"] = (output[0],)
+        if open_pass.hidden is not None and reading is not None:
+            open_pass.hidden.append(output[0])
+        return output
+
+    def _with_last_hidden(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The decoder is the last model to finish before this one."""
+        found: list[Any] = []
+        open_pass.hidden = found
+        try:
+            output = self._laid_out(args, kwargs)
+        finally:
+            open_pass.hidden = None
+        output["hidden_states"] = tuple(found[-2:-1])
         return output
 
     def _guarded(self, args: Any, kwargs: dict[str, Any]) -> Any:

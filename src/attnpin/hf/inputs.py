@@ -13,7 +13,10 @@ from attnpin.hf.layout import KEYWORD, PLAIN, Layout, LayoutError, Reading
 from attnpin.hf.masks import has_no_holes, is_all_real, nothing_padded
 from attnpin.hf.refusals import require
 from attnpin.hf.traits import Traits
+from attnpin.invariance.refusals import WITHOUT_GUARANTEE
+from attnpin.records.errors import InvarianceError
 
+_CROSSED = ("cross_attention_mask", "image_attention_mask")
 _HOLDS_DOCUMENTS = "_attnpin_holds_documents"
 _OWN_ROWS = "Give each document its own row."
 _NO_CACHING = (
@@ -35,6 +38,11 @@ def complete(
             _drop(arguments, boundaries.KEYWORDS)
         _send(arguments, traits, PLAIN if sent.engine is None else sent)
         return None
+    if invariant and any(arguments.get(name) is not None for name in _CROSSED):
+        raise InvarianceError(
+            "This model attends to images through a mask under which a row's result follows the "
+            f"number of images in the other rows. Give it text alone, or {WITHOUT_GUARANTEE}."
+        )
     if sent.engine is not None:
         arguments["attention_mask"] = nothing_padded(tokens)
         ranks_BS = arguments["position_ids"] if traits.has_temperature else None
@@ -47,7 +55,7 @@ def complete(
     else:
         if outer is not None and traits.takes_cache:
             _require_one_per_row(outer.layout, f"This model adds tokens to its input. {_OWN_ROWS}")
-        reading = _read(arguments, tokens, invariant)
+        reading = _read(arguments, tokens, traits, invariant)
     _drop(arguments, boundaries.KEYWORDS)
     if reading.dense and traits.takes_cache and (traits.has_mixers or traits.blind_layer):
         raise LayoutError(
@@ -60,7 +68,7 @@ def complete(
     if traits.has_temperature:
         layout = layout._replace(ranks_BS=positions.ranks(arguments, tokens, layout))
     unmasked = arguments.get("attention_mask") is None and cache_in(arguments) is None
-    if unmasked and traits.makes_masks and traits.forwards_keywords:
+    if unmasked and traits.makes_masks and (traits.forwards_keywords or layout.documents):
         # Without a mask or a cache, transformers looks for documents itself, with a dense mask.
         arguments["attention_mask"] = nothing_padded(tokens)
     if traits.has_mixers or layout.documents is not None:
@@ -79,7 +87,7 @@ def mark_caches(reading: Reading, output: Any) -> None:
             positions.note_lead(cache, reading.lead_B)
 
 
-def _read(arguments: dict[str, Any], tokens: Tensor, invariant: bool) -> Reading:
+def _read(arguments: dict[str, Any], tokens: Tensor, traits: Traits, invariant: bool) -> Reading:
     cache, past, length = cache_in(arguments), past_in(arguments), tokens.shape[1]
     if getattr(cache, _HOLDS_DOCUMENTS, False) and past > 0:
         raise LayoutError(_NO_CACHING)
@@ -98,7 +106,8 @@ def _read(arguments: dict[str, Any], tokens: Tensor, invariant: bool) -> Reading
     layout = Layout(real_BS, found)
     if found is not None and ((isinstance(past, Tensor) and is_tracing(past)) or past > 0):
         layout = _require_one_per_row(layout, _NO_CACHING)
-    lead_B = positions.follow_cache(arguments, tokens, layout) if invariant and not dense else None
+    follows = invariant and not dense
+    lead_B = positions.follow_cache(arguments, tokens, layout, traits) if follows else None
     return Reading(tokens.shape[:2], layout, dense, lead_B)
 
 
@@ -115,7 +124,7 @@ def _fit(arguments: dict[str, Any], layout: Layout, traits: Traits) -> Layout:
         )
     if layout.documents is None:
         return layout
-    lost = traits.innermost and not (traits.forwards_keywords and traits.takes_positions)
+    lost = traits.innermost and not (traits.takes_any_keyword and traits.takes_positions)
     if lost or arguments.get("encoder_hidden_states") is not None:
         return _require_one_per_row(
             layout,

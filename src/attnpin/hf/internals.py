@@ -12,6 +12,8 @@ from transformers.utils.import_utils import is_tracing as is_tracing
 # A config's own values. The public setters would also overwrite every sub-config's.
 ATTENTION_FIELD = "_attn_implementation_internal"
 EXPERTS_FIELD = "_experts_implementation_internal"
+# The method that gives `generate` the prompts' positions.
+GENERATION_POSITIONS = "_prepare_position_ids_for_generation"
 
 
 def renamed(what: str) -> ImportError:

@@ -20,14 +20,17 @@ def _sum_anywhere(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tens
     return total.unsqueeze(dim) if keepdim and total is not None else total
 
 
-# Each sum here runs over features, heads, experts or an interpolation's taps, never over tokens.
+# No sum here runs over a row's tokens, or over more than one image.
 _ALLOWANCES: dict[str, dict[str, Callable[..., Any]]] = {
     # It scores keys, and moves them past padding by adding each to zero. Ties go to the earlier
     # key, as `topk` has it under any pin.
     "indexer": {"matmul": products.matmul, "scatter_add_": Tensor.scatter_add_},
+    # A mean over each block of an image's patches, to which the padding after them adds zeros.
+    "pooled patches": {"matmul": products.matmul},
     "every expert": {"sum": _sum_anywhere},
     "interpolated positions": {"sum": _sum_anywhere},
 }
+_BY_NAME = {"Llama4TextMoe.forward": "every expert", "Gemma4VisionPooler.forward": "pooled patches"}
 
 
 class Allowance(Guard):
@@ -87,7 +90,7 @@ def allowance_for(module: nn.Module) -> str | None:
         return "indexer"
     if "get_vision_interpolation_indices_and_weights" in names_used(forward):
         return "interpolated positions"
-    return "every expert" if forward.__qualname__ == "Llama4TextMoe.forward" else None
+    return _BY_NAME.get(forward.__qualname__)
 
 
 def is_indexer(module: nn.Module) -> bool:

@@ -64,6 +64,7 @@ class _OpenPass(threading.local):
     def __init__(self) -> None:  # not the class's attributes, or the second pass would recompile
         self.reading: Reading | None = None
         self.layout: Layout | None = None  # one that was sent, and that every layer must receive
+        self.hidden: list[Tensor] | None = None  # each model's output, if `score` has asked
 
 
 open_pass = _OpenPass()

@@ -50,6 +50,7 @@ class Visibility(NamedTuple):
     used: int | None = None  # how many key slots are in use, if not all and known to the host
     kv_lens: Tensor | None = None  # the same, if known only to the device
     packings: tuple[Packing, Packing] | None = None  # of queries and keys, in place of key_mask
+    shape: tuple[int, ...] = ()  # the dense mask's, which a model inside another one asks for
     chunk: int | None = None  # a query sees only the keys in its own run of this many
 
     # With a static cache, `generate` makes the mask early and handles it as a finished one.
@@ -124,10 +125,18 @@ def visibility(
             **options,
         )
     causal, window, chunk = pattern
+    shape = (batch_size, 1, q_length, kv_length)
+    if policy.invariant and kv_offset > 0 and causal and window is None and chunk is None:
+        raise InvarianceError(
+            "The cache has dropped keys that this model's mask still covers, so decoding would "
+            "differ from one pass. Pass a cache that keeps every key: DynamicCache()."
+        )
     if chunk is not None:
         slots_S = torch.arange(q_length, device=options["device"]) + q_offset
         packings = _chunks(chunk, attention_mask, batch_size, slots_S, kv_offset, kv_length)
-        return Visibility(causal, window, attention_mask, packings=packings, chunk=chunk)
+        return Visibility(
+            causal, window, attention_mask, packings=packings, shape=shape, chunk=chunk
+        )
     used = kv_lens = key_mask = None
     if causal and isinstance(q_offset, Tensor):
         # A new tensor: the cache will advance its own in place.
@@ -142,7 +151,7 @@ def visibility(
     unpadded = None
     if key_mask is not None and kv_lens is None and _unpads(tuple(policy), key_mask.device.type):
         unpadded = _packings(key_mask, q_length, positional=causal or window is not None)
-    return Visibility(causal, window, attention_mask, key_mask, used, kv_lens, unpadded)
+    return Visibility(causal, window, attention_mask, key_mask, used, kv_lens, unpadded, shape)
 
 
 @constant

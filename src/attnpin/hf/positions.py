@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnpin.hf import documents
 from attnpin.hf.arguments import cache_in, newest, padding_in, past_in
-from attnpin.hf.internals import is_tracing
+from attnpin.hf.internals import GENERATION_POSITIONS, is_tracing
 from attnpin.hf.layout import Layout, LayoutError
 from attnpin.hf.refusals import require
 from attnpin.hf.traits import Traits
@@ -51,8 +51,6 @@ def fill_in(
 ) -> None:
     """Give `position_ids` before any model can fill them in by counting slots."""
     mask_BK, packed = padding_in(arguments), layout.documents is not None
-    if invariant and traits.padding_id is not None:
-        _check_counted_by_token(arguments)
     if arguments.get("position_ids") is not None:
         return
     if traits.placed_by_images:  # from the mask; without images, it leaves them to its decoder
@@ -61,7 +59,7 @@ def fill_in(
                 "This model would count positions across packed documents that hold images. "
                 "Pass position_ids that start again in each."
             )
-    elif packed or (invariant and mask_BK is not None):
+    elif packed or (invariant and (mask_BK is not None or _skips_while_decoding(traits))):
         if traits.takes_positions:
             arguments["position_ids"] = _as_the_model_counts(arguments, tokens, layout, traits)
         elif traits.innermost and mask_BK is not None:
@@ -74,7 +72,9 @@ def fill_in(
             )
 
 
-def follow_cache(arguments: dict[str, Any], tokens: Tensor, layout: Layout) -> Tensor | None:
+def follow_cache(
+    arguments: dict[str, Any], tokens: Tensor, layout: Layout, traits: Traits
+) -> Tensor | None:
     """Refuse positions that one pass over all the tokens would read as a new document's.
 
     Returns each row's lead of position over rank, for `note_lead`. It never falls, nor rises
@@ -84,7 +84,9 @@ def follow_cache(arguments: dict[str, Any], tokens: Tensor, layout: Layout) -> T
     if layout.documents is not None or (cache is None and arguments.get("use_cache") is False):
         return None
     if positions_BS is None:
-        return None if "position_ids" in arguments else tokens.new_zeros(1, dtype=torch.long)
+        if arguments.get("position_ids") is not None or traits.placed_by_images:
+            return None
+        return tokens.new_full((1,), traits.first_position, dtype=torch.long)
     leads_BS = positions_BS.long() - ranks(arguments, tokens, layout)
     spare_BS = torch.zeros_like(leads_BS).bool() if layout.real_BS is None else ~layout.real_BS
     if is_tracing(leads_BS):
@@ -110,23 +112,27 @@ def note_lead(cache: Any, lead_B: Tensor | None) -> None:
 def _as_the_model_counts(
     arguments: dict[str, Any], tokens: Tensor, layout: Layout, traits: Traits
 ) -> Tensor:
-    if traits.padding_id is None:
-        return ranks(arguments, tokens, layout)
-    counted_BS = torch.ones_like(tokens[..., 0] if tokens.ndim == 3 else tokens, dtype=torch.bool)
-    if tokens.ndim == 2:
-        counted_BS = tokens != traits.padding_id
+    if traits.padding_id is None or traits.is_decoder or tokens.ndim == 3:
+        return ranks(arguments, tokens, layout) + traits.first_position
+    counted_BS = tokens != traits.padding_id
     if layout.real_BS is not None:
         counted_BS = counted_BS & layout.real_BS
-    starts_BS = torch.zeros_like(counted_BS)
-    if layout.documents is not None:
-        starts_BS = layout.documents.starts_BS
-    within_BS = documents.positions_within(starts_BS, counted_BS) + past_in(arguments)
-    return (within_BS + 1) * counted_BS + traits.padding_id
+    found = layout.documents
+    starts_BS = torch.zeros_like(counted_BS) if found is None else found.starts_BS
+    return (documents.positions_within(starts_BS, counted_BS) + 1) * counted_BS + traits.padding_id
 
 
-def _check_counted_by_token(arguments: dict[str, Any]) -> None:
-    if cache_in(arguments) is not None:
-        raise InvarianceError(
-            "This model counts positions from its padding token's id in a forward pass, and from 0 "
-            "in generate, so the two can't agree. Score with it, but don't give it a cache."
-        )
+def _skips_while_decoding(traits: Traits) -> bool:
+    """Its own rule would skip a padding token that was sampled, which a cache then counts."""
+    return traits.padding_id is not None and traits.is_decoder
+
+
+class ForGeneration:
+    """RoBERTa counts positions from its padding token's id, but its `generate` from 0."""
+
+    def __init__(self, model: Any, first: int) -> None:
+        self.model, self.first = model, first
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        stock = getattr(type(self.model), GENERATION_POSITIONS)
+        return stock(self.model, *args, **kwargs) + self.first

@@ -19,6 +19,7 @@ from attnpin.hf.audits import Audit
 from attnpin.hf.configs import PrivateConfigs
 from attnpin.hf.entries import ModelEntry
 from attnpin.hf.refusals import check_attention, check_settings
+from attnpin.hf.traits import check_mixers, is_mixer
 from attnpin.invariance import leaves
 from attnpin.invariance.forwards import Forward, forward_of
 from attnpin.invariance.state import Pin
@@ -44,8 +45,12 @@ class ModelPin(Pin):
 
     def check(self) -> None:
         theirs = self._of_transformers()
-        check_attention([x for x in self.named_modules() if x[1] in theirs], self.policy.invariant)
+        named = [x for x in self.named_modules() if x[1] in theirs and not is_mixer(x[1])]
+        check_attention(named, self.policy.invariant)
         super().check()
+        for name, module in self.named_modules() if self.policy.invariant else ():
+            if isinstance(module, PreTrainedModel):
+                check_mixers(name, module)
 
     def check_invariance(self) -> None:
         super().check_invariance()
@@ -76,6 +81,10 @@ class ModelPin(Pin):
             return ModelEntry(module, name, self)
         if type(module).forward is nn.Module.forward or not self._is_inside_a_model(module, name):
             return super().forward_for(module, name)
+        if isinstance(module, nn.MultiheadAttention):  # as in SigLIP's pooling head
+            forward: Any = super().forward_for(module, name)
+            forward.weights_are_unused = True
+            return forward
         special = layers.forward_for(module, name, self.policy.invariant)
         if special is not None or not self.policy.invariant:
             return special

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from torch import nn
 from transformers import PreTrainedModel
 
-from attnpin.hf import internals, layers
+from attnpin.hf import internals, layers, mixers
 from attnpin.invariance.forwards import forward_of
-from attnpin.invariance.refusals import describe
+from attnpin.invariance.refusals import WITHOUT_GUARANTEE, describe
+from attnpin.records.errors import InvarianceError
 
 # Kinds of layer in which tokens meet only through the attention function.
 _ATTENTION_ONLY = frozenset(
@@ -19,16 +20,18 @@ _INDEXED = frozenset({"indexed_attention", "deepseek_sparse_attention"})
 
 
 class Traits(NamedTuple):
-    """All but the first five describe its own layers, and not those of a model inside it."""
+    """From `innermost` on, these describe its own layers, and not those of a model inside it."""
 
     parameters: frozenset[str]  # that its forward names
     takes_any_keyword: bool
     reads_tokens: bool  # False for an encoder-decoder, whose halves each read their own
     placed_by_images: bool  # works out positions from images' grids, as Qwen-VL does
+    first_position: int
     padding_id: int | None  # if it counts positions by skipping this token, as RoBERTa does
+    is_decoder: bool
     innermost: bool
     makes_masks: bool
-    forwards_keywords: bool  # all the way to its layers
+    forwards_keywords: bool  # says that they go all the way to its layers
     has_mixers: bool  # that take a layout
     has_indexer: bool
     has_temperature: bool
@@ -49,18 +52,21 @@ def traits_of(model: Any) -> Traits:
     inside, own = list(model.modules()), list(_own_modules(model, ""))
     innermost = not any(isinstance(m, PreTrainedModel) for m in inside[1:])
     counting = [m for m in inside if hasattr(m, "create_position_ids_from_input_ids")]
+    padding_id = getattr(counting[0], "padding_idx", None) if counting else None
     two_halves = getattr(model.config, "is_encoder_decoder", False)
     used = internals.names_used(type(model).forward)
     makes_masks = innermost or any(n.startswith("create_") and "mask" in n for n in used)
     stand_ins = [forward_of(module) for _, module in own]
-    has_mixers = any(type(each).__module__.startswith("attnpin.hf.mixers") for each in stand_ins)
+    has_mixers = any(is_mixer(module) and forward_of(module) is not None for _, module in own)
     has_indexer = any(layers.is_indexer(module) for _, module in own)
     return Traits(
         parameters=names,
         takes_any_keyword=len(names) < len(parameters),
         reads_tokens=innermost or ("position_ids" in names and not two_halves),
         placed_by_images=any(hasattr(m, "get_rope_index") for m in inside),
-        padding_id=getattr(counting[0], "padding_idx", None) if counting else None,
+        first_position=_first_position(inside, padding_id),
+        padding_id=padding_id,
+        is_decoder=any(getattr(m, "is_causal", False) is True for m in inside),
         innermost=innermost,
         makes_masks=makes_masks,
         forwards_keywords=internals.forwards_keywords(model),
@@ -69,6 +75,36 @@ def traits_of(model: Any) -> Traits:
         has_temperature=any(isinstance(each, layers.Temperature) for each in stand_ins),
         blind_layer=_blind_layer(model, own, has_indexer) if innermost and not has_mixers else None,
     )
+
+
+def is_mixer(module: nn.Module) -> bool:
+    return mixers.state_shapes(module) is not None
+
+
+def check_mixers(name: str, model: Any) -> None:
+    """Refuse a decoder with a convolution or a recurrence that is no part of a known mixer."""
+    if {"cache", "past_key_values"}.isdisjoint(inspect.signature(type(model).forward).parameters):
+        return
+    own = list(_own_modules(model, f"{name}." if name else ""))
+    known = {inner for _, module in own if is_mixer(module) for inner in module.modules()}
+    for path, module in own:
+        if _mixes_tokens(module) and module not in known:
+            raise InvarianceError(
+                f"{describe(path, module)} mixes tokens in a kind of layer that has no invariant "
+                f"form. To go on, {WITHOUT_GUARANTEE}."
+            )
+
+
+def _mixes_tokens(module: nn.Module) -> bool:
+    return isinstance(module, nn.RNNBase) or (
+        isinstance(module, nn.Conv1d) and module.kernel_size != (1,)
+    )
+
+
+def _first_position(inside: list[nn.Module], padding_id: int | None) -> int:
+    if padding_id is not None:
+        return padding_id + 1
+    return int(any(type(module).__name__ == "PaliGemmaModel" for module in inside))
 
 
 def _own_modules(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
@@ -80,9 +116,7 @@ def _own_modules(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]
 
 def _blind_layer(model: Any, own: list[tuple[str, nn.Module]], has_indexer: bool) -> str | None:
     for name, module in own:
-        if isinstance(module, nn.RNNBase) or (
-            isinstance(module, nn.Conv1d) and module.kernel_size != (1,)
-        ):
+        if _mixes_tokens(module):
             return describe(name, module)
     known = _ATTENTION_ONLY | _INDEXED if has_indexer else _ATTENTION_ONLY
     unknown = sorted(set(getattr(model.config, "layer_types", None) or ()) - known)

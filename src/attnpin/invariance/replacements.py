@@ -123,8 +123,11 @@ def norm(
     p: Any = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor | None:
-    if (p or ord) not in (None, 2, "fro") or not _is_last(input, dim):
+    order = ord if p is None else p
+    if order not in (None, 1, 2, "fro") or not _is_last(input, dim):
         return None
+    if order == 1:
+        return _over_last(row_sum(input.abs()), input, keepdim, dtype)
     wide = input.float()
     return _over_last(elementwise("sqrt", row_sum(wide * wide)), input, keepdim, dtype)
 

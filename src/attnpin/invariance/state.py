@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 from attnpin.dispatch.api import Attention
 from attnpin.dispatch.enclosing import enclosing_pin
 from attnpin.dispatch.environment import Resolved, warn_once
-from attnpin.invariance import hooks, leaves
+from attnpin.invariance import hooks, leaves, multihead
 from attnpin.invariance.forwards import Forward, Guard, forward_of, in_pass, this_thread
 from attnpin.invariance.refusals import describe
 from attnpin.invariance.weights import check_weights
@@ -76,10 +76,10 @@ class Pin:
     def check(self) -> None:
         """Refuse what can't be pinned. Changes nothing."""
         for name, module in self.named_modules():
-            if isinstance(module, nn.MultiheadAttention):
+            if isinstance(module, nn.MultiheadAttention) and not multihead.is_plain(module):
                 raise self.error(
-                    f"{describe(name, module)} computes attention itself, so a pin would not reach "
-                    "it. Use attnpin.Attention or scaled_dot_product_attention."
+                    f"{describe(name, module)} adds keys of its own, or has its own forward, so a "
+                    "pin would not reach it. Use attnpin.Attention or scaled_dot_product_attention."
                 )
         if self.policy.invariant:
             self.check_invariance()
@@ -140,6 +140,8 @@ class Pin:
             return None  # a container
         elif isinstance(module, Attention):
             forward = OwnGuard(module, name)
+        elif isinstance(module, nn.MultiheadAttention):
+            forward = multihead.Multihead(module, name)
         elif self.policy.invariant:
             forward = leaves.forward_for(module, name)
         elif not module._modules and type(module).__module__.startswith("torch.nn."):

@@ -89,7 +89,7 @@ def _ways(model: Any) -> list[Way]:
     ways = [batching.TRAINING, batching.LEFT_PADDED]
     if any(pin.policy.invariant for pin in pins_in(model)):  # which works positions out itself
         ways.append(batching.HOLES)
-    if forwards_keywords(model):
+    if forwards_keywords(model) or pins_in(model):  # a pin refuses what it can't keep apart
         ways.append(batching.PACKED)
     if _is_causal(model):
         ways += [batching.decoding(_DECODED), batching.decoding(_DECODED, "static")]

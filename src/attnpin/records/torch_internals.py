@@ -22,7 +22,6 @@ Mode = TypeVar("Mode")
 
 assert_async = torch._assert_async
 dispatch_modes_open = torch._C._len_torch_dispatch_stack
-function_modes_open = torch._C._len_torch_function_stack
 function_modes_enabled = torch._C._is_torch_function_mode_enabled
 is_jit_tracing = torch._C._is_tracing
 is_transforming = torch._C._are_functorch_transforms_active
