@@ -63,7 +63,7 @@ $(VENV)/.core: $(VENV)/.torch $(CORE)
 	PATH="$(BIN):$$PATH" $(PIP) --no-build-isolation --config-settings=build-dir=build/editable -e '.[hf]'
 	touch $@
 
-$(VENV)/.dev: requirements-dev.txt requirements-nodeps.txt | $(VENV)/.core
+$(VENV)/.dev: requirements-dev.txt requirements-nodeps.txt requirements-vllm.txt | $(VENV)/.core
 	$(PIP) -r requirements-dev.txt
-	$(PIP) --no-deps -r requirements-nodeps.txt
+	$(PIP) --no-deps -r requirements-nodeps.txt -r requirements-vllm.txt
 	touch $@
