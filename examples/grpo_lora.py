@@ -1,6 +1,6 @@
 """GRPO with LoRA on SmolLM2, exactly on-policy, with a reward for short answers.
 
-    pip install 'attnpin[trl]'
+    pip install ".[trl]"    # in a clone
     python examples/grpo_lora.py
 
 Every step's importance ratio is exactly 1, and every run ends with the same digest of the weights.
@@ -51,8 +51,8 @@ def digest(model):
     return hashlib.sha256(b"".join(trained)).hexdigest()
 
 
-def train(options, folder):
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+def train(options, folder, dtype, sampling):
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
     attnpin.pin(model, attnpin.Policy(invariant=True))
     settings = GRPOConfig(
         output_dir=folder,
@@ -67,6 +67,7 @@ def train(options, folder):
         save_strategy="no",
         disable_tqdm=True,
         report_to="none",
+        **sampling,
     )
     trainer = GRPOTrainer(
         model,
@@ -83,14 +84,14 @@ def train(options, folder):
     return trainer.model
 
 
-def main():
+def main(dtype=torch.float32, **sampling):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--output", help="a folder for the adapter and its lock file")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        model = train(options, folder)
+        model = train(options, folder, dtype, sampling)
     print(f"weights {digest(model)}")
     if options.output:
         model.save_pretrained(options.output)

@@ -1,11 +1,16 @@
+import contextlib
+import io
 import re
 import runpy
 import sys
 from pathlib import Path
+from unittest import mock
 
 import peft
+import pytest
 import transformers
 from accelerate.state import AcceleratorState
+from support.isolation import isolated
 from support.models import tiny
 from support.training import tokenizer
 
@@ -14,11 +19,33 @@ import attnpin
 EXAMPLE = Path(__file__).parents[2] / "examples" / "grpo_lora.py"
 
 
-def test_the_grpo_example_is_on_policy_and_repeats(tmp_path, monkeypatch, capsys):
+def save_chat_model(folder):
     words = tokenizer()
     words.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
-    words.save_pretrained(tmp_path)
-    tiny().save_pretrained(tmp_path)
+    words.save_pretrained(folder)
+    tiny().save_pretrained(folder)
+
+
+@pytest.mark.slow
+@isolated
+def test_the_vllm_example_is_on_policy_after_the_weights_move(tmp_path):
+    save_chat_model(tmp_path)
+    options = ["--model", tmp_path, "--steps", 3, "--output", tmp_path / "adapter"]
+    with (
+        mock.patch.object(sys, "argv", list(map(str, ["example", *options]))),
+        mock.patch.object(sys, "path", [str(EXAMPLE.parent), *sys.path]),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+    ):
+        runpy.run_path(str(EXAMPLE.with_name("grpo_vllm.py")), run_name="__main__")
+    AcceleratorState._reset_state(reset_partial_state=True)
+    assert re.findall("ratio .*", printed.getvalue()) == ["ratio 1.0 to 1.0"] * 3
+    trained = peft.load_peft_weights(str(tmp_path / "adapter"))
+    assert all(x.any() for name, x in trained.items() if "lora_B" in name)
+
+
+@pytest.mark.slow
+def test_the_grpo_example_is_on_policy_and_repeats(tmp_path, monkeypatch, capsys):
+    save_chat_model(tmp_path)
     monkeypatch.setenv("CI", "1")  # TRL's telemetry was set up before the example could stop it
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
 

@@ -1,11 +1,15 @@
 """Run tests in a process of their own, since vLLM changes torch and reads variables on import."""
 
 import functools
+import gc
 import multiprocessing
 import os
 import runpy
 import tempfile
+import traceback
 from concurrent.futures import ProcessPoolExecutor
+
+import pytest
 
 # Nothing leaves this machine: vLLM would report its use, and ask a public server for a route.
 VARIABLES = {
@@ -35,7 +39,9 @@ def isolated(test):
     @functools.wraps(test)
     def submit(**arguments):
         pool = _pool(arguments.get("runner", "standalone"))
-        pool.submit(_run, test.__code__.co_filename, test.__name__, arguments).result()
+        failure = pool.submit(_run, test.__code__.co_filename, test.__name__, arguments).result()
+        if failure:
+            pytest.fail(failure, pytrace=False)
 
     return submit
 
@@ -46,20 +52,18 @@ def _pool(runner):
 
 
 def _start(runner):
-    import gc
-
     _start.cache = tempfile.TemporaryDirectory()
     os.environ.update(VARIABLES | RUNNERS[runner], VLLM_CACHE_ROOT=_start.cache.name)
     gc.collect = lambda *_: 0  # vLLM calls it so often that it would take most of the time
 
 
 def _run(path, name, arguments):
+    """A failure comes back as text, since not every exception pickles."""
     try:
         _module(path)[name].__wrapped__(**arguments)
-    except Exception:
-        raise
-    except BaseException as failure:  # pytest's own, which doesn't pickle
-        raise AssertionError(str(failure)) from failure
+    except BaseException:
+        return traceback.format_exc()
+    return None
 
 
 _module = functools.cache(runpy.run_path)

@@ -11,14 +11,14 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 EOS = 2
 
 
-def tokenizer():
+def tokenizer(**changes):
     """Token n, but for 1, is the word "wn"."""
     # transformers' stop strings need a tokenizer that can spell "abcdef".
     ids = {"abcdef" if n == 1 else f"w{n}": n for n in range(VOCABULARY)}
     words = Tokenizer(models.WordLevel(ids, unk_token="w3"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token="w0", eos_token=f"w{EOS}", padding_side="left"
+        tokenizer_object=words, pad_token="w0", eos_token=f"w{EOS}", padding_side="left", **changes
     )
 
 
@@ -51,15 +51,17 @@ def grpo_trainer(model, folder, lora=None, trainer_keywords=(), kind="GRPO", **c
     prompts = [" ".join(f"w{10 + n + i}" for i in range(2 + n * 3 % 7)) for n in range(16)]
     adapters = None if lora is None else peft.LoraConfig(r=4, task_type="CAUSAL_LM", **lora)
     transformers.set_seed(0)
+    keywords = {
+        "train_dataset": datasets.Dataset.from_dict({"prompt": prompts}),
+        "processing_class": tokenizer(),
+    }
     with mock.patch.dict(os.environ, CI="1"):  # or else TRL reports its use
         return getattr(trl, f"{kind}Trainer")(
             model,
             reward_funcs=odd_tokens,
             args=getattr(trl, f"{kind}Config")(**settings | changes),
-            train_dataset=datasets.Dataset.from_dict({"prompt": prompts}),
-            processing_class=tokenizer(),
             peft_config=adapters,
-            **dict(trainer_keywords),
+            **keywords | dict(trainer_keywords),
         )
 
 

@@ -25,14 +25,14 @@ def samplers(llm: Any, model: Any, batch: int) -> dict[str, Run]:
     prompts = [{"prompt_token_ids": row} for row in ids_BS.tolist()]
     settings = SamplingParams(max_tokens=NEW_TOKENS, logprobs=0, ignore_eos=True)
 
-    def in_vllm() -> None:
+    def in_vllm() -> int:
         llm.reset_prefix_cache()  # or it would read the prompts only once
         outputs = llm.generate(prompts, settings, use_tqdm=False)
-        assert all(len(output.outputs[0].token_ids) == NEW_TOKENS for output in outputs)
+        return sum(len(output.outputs[0].token_ids) for output in outputs)
 
-    def in_rollout() -> None:
+    def in_rollout() -> int:
         drawn = attnpin.rollout(model, ids_BS, max_new_tokens=NEW_TOKENS)
-        assert drawn.completion_mask.sum() == batch * NEW_TOKENS
+        return int(drawn.completion_mask.sum())
 
     return {"vLLM": in_vllm, "rollout": in_rollout}
 

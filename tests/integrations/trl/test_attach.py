@@ -1,6 +1,9 @@
+import inspect
+
 import pytest
 import torch
 import transformers
+import trl
 from accelerate.state import AcceleratorState
 from support.models import (
     INVARIANT,
@@ -13,10 +16,11 @@ from support.models import (
     with_lora,
 )
 from support.training import grpo_trainer, logged, train_exactly, weights
+from trl.generation import VLLMGeneration
 
 import attnpin
 from attnpin.hf.state import policy_of
-from attnpin.integrations.trl import attach
+from attnpin.integrations.trl import attach, internals
 
 pytestmark = pytest.mark.slow
 LORA = {"target_modules": "all-linear"}
@@ -91,6 +95,27 @@ def test_truncated_samples_are_scored_over_their_candidates(tmp_path, kind):
     batch = trainer._generate_and_score_completions([{"prompt": "w5 w6"}] * 4)
     assert batch["completion_mask"].any()
     assert not batch["sampling_per_token_logps"].any()  # the only candidate is certain
+
+
+@pytest.mark.parametrize("pin_first", [True, False])
+def test_a_pin_without_attach_warns_of_the_fused_head(tmp_path, pin_first):
+    trainer = grpo_trainer(pinned() if pin_first else tiny(), tmp_path, max_steps=1)
+    if not pin_first:
+        attnpin.pin(trainer.model, INVARIANT)
+    with pytest.warns(UserWarning, match="fused head.*attach"):
+        trainer.train()
+
+
+def test_the_methods_that_are_replaced_take_what_they_are_given():
+    for kind in (trl.GRPOTrainer, trl.RLOOTrainer):
+        taken = [list(inspect.signature(getattr(kind, x)).parameters) for x in internals.METHODS]
+        new_batch, sample, score, loss = (names[1:] for names in taken)
+        assert (new_batch, loss) == (["inputs"], ["model", "inputs"])
+        assert sample[:4] == ["prompt_ids", "images", "multimodal_fields", "num_generations"]
+        assert set(sample[4:]) <= {"has_tool_images"}
+        assert score[0] == "model"
+        assert "compute_entropy" in score
+    assert "self._llm_weights_sleeping = False" in inspect.getsource(VLLMGeneration.sync_weights)
 
 
 def test_a_reference_model_is_pinned_too_and_evaluation_is_checked(tmp_path):

@@ -164,10 +164,12 @@ def test_overrides_of_the_config_reach_the_model(tmp_path):
 @isolated
 def test_a_recurrent_state_is_started_again_after_preemption(tmp_path):
     model = trainers(tmp_path, "qwen3_5_text")
-    small = {"num_gpu_blocks_override": 8, "max_model_len": 64, "disable_log_stats": False}
-    with engine(tmp_path, **small) as llm:
-        page = llm.llm_engine.vllm_config.cache_config.block_size
-        outputs = generate(llm, prompts(page - 3, page - 2), params(max_tokens=6))
+    with engine(tmp_path, disable_log_stats=False) as llm:
+        llm.enqueue(prompts(7, 5), params(max_tokens=6), use_tqdm=False)
+        for _ in range(3):
+            llm.llm_engine.step()
+        llm.reset_prefix_cache(reset_running_requests=True)
+        outputs = llm.wait_for_completion(use_tqdm=False)
         metrics = {metric.name: metric for metric in llm.get_metrics()}
     assert metrics["vllm:num_preemptions"].value > 0
     assert torch.equal(*both_logprobs(model, outputs))

@@ -72,7 +72,7 @@ class Detector:
         if not seen.causal:
             return "attends to later tokens"
         for name, value in seen._asdict().items():
-            if value is not None and name not in ("causal", "window", "padding"):
+            if value is not None and name not in ("causal", "window", "padding", "shape"):
                 return f"limits what a token sees by `{name}`"
         for name, value in options.items():
             # The engine keeps these, so a tensor must be one that updates reach.

@@ -32,7 +32,8 @@ def _hidden(model: Any, engine: Any, ids_T: Tensor, positions_T: Tensor) -> Tens
     return output[0][0]
 
 
-@support_torch_compile(dynamic_arg_dims={"ids_T": 0, "positions_T": 0})
+# Ahead-of-time compiling would skip the trace, in which the pin checks every operator.
+@support_torch_compile(dynamic_arg_dims={"ids_T": 0, "positions_T": 0}, use_aot_compile=False)
 class Body(nn.Module):
     """What vLLM compiles. Autocast is entered outside, since vLLM can't cut a graph within it."""
 
@@ -56,6 +57,8 @@ class AttnpinForCausalLM(nn.Module):
         self._place()
         self._pin(options.lock)
         self.body.caches = Caches(self._detect())
+        if options.adapter is not None:  # vLLM's cache of compiled code would go by its path alone
+            vllm_config.additional_config["attnpin_structure"] = self.weights.structure
         internals.keep_tensors_in_place(self)
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
