@@ -2,7 +2,6 @@
 
 import torch
 from support.models import tiny
-from transformers import PreTrainedModel
 
 from attnpin.rl import internals
 
@@ -17,11 +16,6 @@ def test_generate_settles_the_padding_before_it_decodes():
 
     model = tiny(pad_token_id=None)
     assert [padding(), padding(pad_token_id=7), padding(eos_token_id=9)] == [0, 7, 9]
-
-
-def test_a_model_says_whether_it_passes_keywords_on():
-    assert internals.passes_keywords_on(tiny())
-    assert not internals.passes_keywords_on(PreTrainedModel)
 
 
 def test_most_models_leave_repeating_to_generate():

@@ -5,12 +5,11 @@ import warnings
 import pytest
 import torch
 import transformers
-from support.models import padded
+from support.models import INVARIANT, padded
 
 import attnpin
 
 IMAGE = 93
-POLICY = "native"
 TEXT = {
     **{"vocab_size": 97, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2},
     **{"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16},
@@ -54,7 +53,7 @@ def build(family, image=IMAGE):
         for name, parameter in model.named_parameters():
             if "projector" in name or "merger" in name:  # or the images would hardly count
                 parameter.data.normal_(std=0.3)
-    return attnpin.pin(model.eval(), POLICY)
+    return attnpin.pin(model.eval(), INVARIANT)
 
 
 def processed(family, counts=(1, 2, 0), side="right", image=IMAGE):
@@ -81,17 +80,13 @@ def rescore(model, drawn, images, **keywords):
     return attnpin.score(model, *drawn[:2], completion_mask=wanted, **images, **keywords)
 
 
-def assert_agree(scored, sampled):
-    torch.testing.assert_close(scored, sampled, rtol=0, atol=1e-4)
-
-
 @pytest.mark.parametrize("family", CONFIGS)
 def test_both_sides_see_each_rows_own_images(family):
     model, (batch, images) = build(family), processed(family)
     drawn = sample(model, batch, images, num_return_sequences=2)
     told = {"num_return_sequences": 2} if family == "llava" else {}
     scored = rescore(model, drawn, images, **told)
-    assert_agree(scored, drawn.logprobs)
+    assert torch.equal(scored, drawn.logprobs)
     scored.sum().backward()
     assert any(p.grad.any() for n, p in model.named_parameters() if "patch_embed" in n)
     others = {**images, "pixel_values": images["pixel_values"].flip(0)}
@@ -105,19 +100,27 @@ def test_both_sides_see_each_rows_own_images(family):
     torch.testing.assert_close(drawn.logprobs[1, -4:], expected, rtol=0, atol=1e-4)
 
 
+def test_without_the_guarantee_they_agree_only_within_rounding():
+    model, (batch, images) = attnpin.pin(build("qwen3_vl"), "native"), processed("qwen3_vl")
+    drawn = sample(model, batch, images)
+    scored = rescore(model, drawn, images)
+    torch.testing.assert_close(scored, drawn.logprobs, rtol=0, atol=1e-4)
+    assert not torch.equal(scored, drawn.logprobs)
+
+
 def test_samples_of_one_image_each_are_counted_from_the_placeholders():
     model, (batch, images) = build("llava"), processed("llava", (1, 0, 1))
     drawn = sample(model, batch, images, num_return_sequences=3)
-    assert_agree(rescore(model, drawn, images), drawn.logprobs)
+    assert torch.equal(rescore(model, drawn, images), drawn.logprobs)
     for_every_row = {"pixel_values": images["pixel_values"].repeat_interleave(3, 0)}
-    assert_agree(rescore(model, drawn, for_every_row), drawn.logprobs)
+    assert torch.equal(rescore(model, drawn, for_every_row), drawn.logprobs)
 
 
 def test_a_placeholder_past_the_vocabulary():
     model, (batch, images) = build("gemma3", 97), processed("gemma3", image=97)
     drawn = sample(model, batch, images)
     scored = attnpin.score(model, *drawn[:2], **images)
-    assert_agree(scored * drawn.completion_mask, drawn.logprobs)
+    assert torch.equal(scored * drawn.completion_mask, drawn.logprobs)
     assert not scored[drawn.input_ids == 97].any()
 
 
@@ -127,7 +130,9 @@ def test_a_placeholder_is_never_drawn(settings):
     tempting = {"sequence_bias": [[[IMAGE], 30.0]], "return_sampling_mask": True}
     drawn = sample(model, batch, images, **tempting, **settings)
     assert IMAGE not in drawn.sampling_mask
-    assert_agree(rescore(model, drawn, images, sampling_mask=drawn.sampling_mask), drawn.logprobs)
+    assert torch.equal(
+        rescore(model, drawn, images, sampling_mask=drawn.sampling_mask), drawn.logprobs
+    )
     drawn.input_ids[0, -2] = IMAGE
     with pytest.raises(ValueError, match=r"placeholder 93 where.*text"):
         rescore(model, drawn, images)
@@ -140,7 +145,7 @@ def test_a_kept_cache_keeps_the_positions_that_images_moved():
     other, other_images = processed("qwen3_vl", (0, 1, 2))
     attnpin.score(model, **other, **other_images)
     second = sample(model, dict(zip(batch, first, strict=False)), {}, cache=cache)
-    assert_agree(rescore(model, second, images), second.logprobs)
+    assert torch.equal(rescore(model, second, images), second.logprobs)
 
 
 def test_missing_and_misshapen_inputs():

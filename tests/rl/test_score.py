@@ -23,6 +23,7 @@ from attnpin.rl import scoring
 
 ROWS = sequences(13, 4, 9)
 BATCH = padded(ROWS)
+BART = {"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 40}
 
 pytestmark = pytest.mark.filterwarnings("error:The head of this")
 
@@ -88,9 +89,18 @@ def test_values_against_plain_pytorch():
         assert (found[len(row) :] == 0).all()
 
 
-@pytest.mark.parametrize("make", [lambda: pinned("mistral"), lambda: tiny("gpt2")])
-def test_padding_may_lie_anywhere_and_hold_anything(make):
-    model, row = make(), ROWS[2]
+@pytest.mark.parametrize(
+    ("make", "family", "changes"),
+    [
+        (pinned, "mistral", {}),
+        (tiny, "gpt2", {}),
+        (tiny, "bart", BART),  # which takes no positions
+        (tiny, "lfm2", {"layer_types": ["conv", "full_attention"]}),
+    ],
+)
+def test_padding_may_lie_anywhere_and_hold_anything(make, family, changes):
+    warnings.filterwarnings("ignore", "The head of this Bart")
+    model, row = make(family, **changes), ROWS[2]
     real = torch.tensor([0, 0, 1, 1, 0, 1, 1, 1, 0, 0, 1, 1, 1, 1, 0], dtype=torch.bool)
     ids = torch.full((15,), -100).masked_scatter(real, row)
     found, expected = (
@@ -99,7 +109,12 @@ def test_padding_may_lie_anywhere_and_hold_anything(make):
     )
     assert (found[~real] == 0).all()
     torch.testing.assert_close(found[real], expected[0])
-    assert model.config.model_type == "gpt2" or torch.equal(found[real], expected[0])
+    assert make is tiny or torch.equal(found[real], expected[0])
+
+
+def test_a_model_that_would_count_padding_as_it_samples_says_so():
+    with pytest.warns(UserWarning, match="takes no position_ids"):
+        attnpin.rollout(tiny("bart", **BART), **BATCH, max_new_tokens=1, forced_eos_token_id=2)
 
 
 class Logits(TorchDispatchMode):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attnpin.kernels.operator import operator
 from attnpin.ops import devices
+from attnpin.records.torch_internals import assert_async
 from attnpin.records.tracing import is_traced
 
 Temperature = float | Sequence[float] | Tensor
@@ -112,7 +113,7 @@ def _truncated(logits_RV: Tensor, ids_RK: Tensor) -> Tensor:
 def _require(valid: Tensor, values: Tensor, message: str) -> None:
     """On a GPU or in a graph this is an assertion there, so that the host doesn't wait."""
     if not valid.is_cpu or is_traced(valid):
-        torch._assert_async(valid.all(), message.format("a bad value"))
+        assert_async(valid.all(), message.format("a bad value"))
     elif not valid.all():
         raise ValueError(message.format(values[~valid][0].item()))
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from attnpin.distributed.pins import policy_of
 from attnpin.distributed.wrappers import unwrap
-from attnpin.hf.state import policy_of
 from attnpin.rl.media import is_placeholder
 
 
@@ -74,8 +74,7 @@ def real_tokens(root: Any, input_ids: Tensor, attention_mask: Tensor | None) -> 
 
 
 def check_positions(root: Any, real_BS: Tensor, new_tokens: int = 0) -> None:
-    longest, config = int(real_BS.sum(1).max()), root.config.get_text_config()
-    limit = _rows_of_position_table(root, config)
+    longest, limit = int(real_BS.sum(1).max()), _rows_of_position_table(root)
     if limit is not None and longest + new_tokens > limit:
         more = f", and max_new_tokens is {new_tokens}" if new_tokens else ""
         raise ValueError(
@@ -84,8 +83,16 @@ def check_positions(root: Any, real_BS: Tensor, new_tokens: int = 0) -> None:
         )
 
 
-def _rows_of_position_table(root: Any, config: Any) -> int | None:
+def counts_padding(root: Any) -> bool:
+    """Whether it looks positions up by slot. An invariant pin refuses that itself."""
+    if takes(root, "position_ids") or is_invariant(root):
+        return False
+    return _rows_of_position_table(root) is not None
+
+
+def _rows_of_position_table(root: Any) -> int | None:
     """None if positions are computed, and so can run past `max_position_embeddings`."""
+    config = root.config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None)
     if not isinstance(limit, int) or getattr(config, "rope_parameters", None):
         return None

@@ -16,10 +16,6 @@ def padding_token(generation_config: Any) -> int:
     return 0 if token is None else int(token)
 
 
-def passes_keywords_on(model: Any) -> bool:
-    return model._supports_attention_backend
-
-
 def repeats_inputs_its_own_way(model: Any) -> bool:
     """Whether `num_return_sequences` does more than repeat each entry of the first dimension."""
     return ".models." in type(model)._expand_inputs_for_generation.__module__

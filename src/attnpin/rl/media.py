@@ -72,6 +72,19 @@ def on_device(inputs: dict[str, Any], device: torch.device) -> dict[str, Any]:
     return {k: v.to(device) if isinstance(v, Tensor) else v for k, v in inputs.items()}
 
 
+def moved(inputs: dict[str, Any], columns_BW: Tensor, real_BW: Tensor) -> dict[str, Any]:
+    """With each slot's token, and all that goes with it, taken from its column. Padding is 0."""
+    rows_B1 = torch.arange(len(columns_BW), device=columns_BW.device)[:, None]
+    result = {**inputs, "attention_mask": real_BW.long()}
+    for name in ("input_ids", *per_token(inputs)):
+        result[name] = inputs[name][rows_B1, columns_BW]
+        result[name][~real_BW] = 0
+    if (positions := inputs.get("position_ids")) is not None:
+        positions = positions.expand(*positions.shape[:-2], *inputs["input_ids"].shape)
+        result["position_ids"] = positions[..., rows_B1, columns_BW] * real_BW
+    return result
+
+
 def not_one_for_each_row(root: Any, inputs: dict[str, Any]) -> list[str]:
     """The media whose entries would reach the wrong rows if each were repeated where it is."""
     ids_BS = inputs["input_ids"]

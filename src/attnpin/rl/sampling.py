@@ -3,6 +3,7 @@
 P counts the prompts' slots as given, W their slots as `generate` sees them, and N new ones.
 """
 
+import warnings
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +16,13 @@ from attnpin.distributed.agreement import check_same_call, from_first_rank
 from attnpin.hf.arguments import cache_in
 from attnpin.ops.logprobs import check_temperature
 from attnpin.rl import caches, drawing, internals, media, settings
-from attnpin.rl.inputs import check_positions, language_model, real_tokens, without_router_loss
+from attnpin.rl.inputs import (
+    check_positions,
+    counts_padding,
+    language_model,
+    real_tokens,
+    without_router_loss,
+)
 from attnpin.rl.picking import Picker
 from attnpin.rl.precision import float32_head
 
@@ -147,18 +154,17 @@ def _arranged(
 ) -> dict[str, Any]:
     """`generate`'s arguments, with each input that has an entry for every token moved alike."""
     inputs = {**media.on_device(keywords, root.device), "input_ids": ids_BP.long()}
+    for name in media.per_token(inputs):
+        fits = inputs[name].shape[:2] == ids_BP.shape
+        media.check_per_token(name, inputs[name], fits, f"input_ids' shape, {tuple(ids_BP.shape)}")
     columns_BW, real_BW = caches.arrange(root, cache_in(keywords), ids_BP, real_BP)
-    rows_B1 = torch.arange(len(ids_BP), device=ids_BP.device)[:, None]
-    for name in ("input_ids", *media.per_token(inputs)):
-        value = inputs[name]
-        fits = value.shape[:2] == ids_BP.shape
-        media.check_per_token(name, value, fits, f"input_ids' shape, {tuple(ids_BP.shape)}")
-        inputs[name] = value[rows_B1, columns_BW]
-        inputs[name][~real_BW] = 0
-    if (positions := inputs.get("position_ids")) is not None:
-        positions = positions.expand(*positions.shape[:-2], *ids_BP.shape)
-        inputs["position_ids"] = positions[..., rows_B1, columns_BW] * real_BW
-    return {**without_router_loss(root), **inputs, "attention_mask": real_BW.long()}
+    if not real_BW.all() and counts_padding(root):
+        warnings.warn(
+            f"{type(root).__name__} takes no position_ids, so padding shifts a prompt's positions, "
+            "and its logprobs won't be score's. Sample prompts of one length together.",
+            stacklevel=3,
+        )
+    return {**without_router_loss(root), **media.moved(inputs, columns_BW, real_BW)}
 
 
 def _generate(

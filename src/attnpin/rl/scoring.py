@@ -11,11 +11,12 @@ from transformers.utils import output_capturing
 
 from attnpin.dispatch.environment import warn_once
 from attnpin.distributed.agreement import check_same_call
+from attnpin.distributed.pins import policy_of
 from attnpin.distributed.wrappers import as_prepared, gathered
 from attnpin.hf.entries import LAST_HIDDEN
-from attnpin.hf.state import policy_of
+from attnpin.hf.internals import forwards_keywords
 from attnpin.ops.logprobs import Temperature, check_sampling_mask, logprobs, temperature_for
-from attnpin.rl import internals, media, settings
+from attnpin.rl import media, settings
 from attnpin.rl.head import Head
 from attnpin.rl.inputs import (
     as_boolean,
@@ -140,12 +141,14 @@ def measure_tokens(
     ids_BS, real_BS, wanted_BS = (x.to(root.device) for x in (ids_BS, real_BS, wanted_BS))
     size = root.config.get_text_config().vocab_size
     has_no_logit_BS = media.is_placeholder(root, ids_BS) & (ids_BS >= size)
-    rows_R, slots_R, before_R = _predicted(real_BS, wanted_BS & ~has_no_logit_BS)
+    ranks_BS = real_BS.cumsum(1) - 1
+    scored_BS = real_BS & wanted_BS & ~has_no_logit_BS & (ranks_BS > 0)
+    rows_R, slots_R = scored_BS.nonzero(as_tuple=True)
     targets = [x[rows_R.to(x.device), slots_R.to(x.device)] for x in (ids_BS, *per_token)]
     inputs, order_B = _inputs(root, ids_BS, real_BS, keywords)
     forward = partial(model, **inputs)
     # Counted from the end, because prompt tuning puts tokens of its own in front.
-    sources = order_B.argsort()[rows_R], before_R - ids_BS.shape[1]
+    sources = order_B.argsort()[rows_R], ranks_BS[rows_R, slots_R] - 1 - ids_BS.shape[1]
     with float32_head(root):
         found = _in_chunks(model, root, forward, sources, targets, measure)
         values_RM, output = found or _at_once(root, forward, sources, targets, measure)
@@ -153,19 +156,13 @@ def measure_tokens(
     return values_BSM.index_put((rows_R.to(home), slots_R.to(home)), values_RM.to(home)), output
 
 
-def _predicted(real_BS: Tensor, wanted_BS: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The row and slot of each token to score, and the slot of the real token before it."""
-    slots_S = torch.arange(real_BS.shape[1], device=real_BS.device)
-    latest_BS = torch.where(real_BS, slots_S, -1).cummax(1).values
-    before_BS = nn.functional.pad(latest_BS[:, :-1], (1, 0), value=-1)
-    rows_R, slots_R = (real_BS & wanted_BS & (before_BS >= 0)).nonzero(as_tuple=True)
-    return rows_R, slots_R, before_BS[rows_R, slots_R]
-
-
 def _inputs(
     root: Any, ids_BS: Tensor, real_BS: Tensor, keywords: dict[str, Any]
 ) -> tuple[dict[str, Any], Tensor]:
-    """The model's arguments, and the order in which they hold the rows."""
+    """The model's arguments, and the order in which they hold the rows.
+
+    All padding goes to the right, where no causal model can be affected by it.
+    """
     given = media.on_device({k: v for k, v in keywords.items() if v is not None}, root.device)
     samples = given.pop("num_return_sequences", None)
     if samples is None:
@@ -175,13 +172,15 @@ def _inputs(
     order_B = torch.arange(len(ids_BS), device=ids_BS.device).view(-1, samples).T.flatten()
     ids_BS, real_BS = ids_BS[order_B], real_BS[order_B]
     inputs = {
-        "input_ids": ids_BS.long() * real_BS,
-        "attention_mask": real_BS.long(),
+        "input_ids": ids_BS.long(),
         "use_cache": False,
         "return_dict": True,
         **without_router_loss(root),
         **media.for_whole_rows(root, ids_BS, real_BS, given, samples),
     }
+    columns_BS = (~real_BS).int().argsort(dim=1, stable=True)
+    real_BS = real_BS.gather(1, columns_BS)
+    inputs = media.moved(inputs, columns_BS, real_BS)
     media.check_placeholders(root, inputs)
     # As `generate` does. An invariant model works them out itself, and so does one that gives an
     # image's tokens positions in two dimensions.
@@ -193,7 +192,7 @@ def _inputs(
 
 def _asking_for_hidden(root: Any) -> dict[str, Any]:
     """transformers' own way leaves hooks on every layer, which don't pickle and break a graph."""
-    if policy_of(root) is not None and internals.passes_keywords_on(root):
+    if policy_of(root) is not None and forwards_keywords(root):
         return {LAST_HIDDEN: True}
     selects = hasattr(output_capturing, "selected_hidden_states")  # older releases give every layer
     return {"output_hidden_states": [-1] if selects else True}
