@@ -135,6 +135,17 @@ def tensor_parallel():
         torch.testing.assert_close(whole(shared.grad), single.grad, rtol=1e-4, atol=1e-4)
 
 
+class Own(torch.nn.Module):
+    def __init__(self, theta):
+        super().__init__()
+        self.theta, self.rank = theta, RANK
+        self.gain = torch.nn.Parameter(torch.ones(()))
+        self.register_buffer("table", torch.arange(3))
+
+    def forward(self, x):
+        return x * self.gain
+
+
 def odd_ranks_are_named():
     def fails(model, words, **keywords):
         with pytest.raises(attnpin.InvarianceError, match=words):
@@ -158,6 +169,11 @@ def odd_ranks_are_named():
     fails(moved, r"tensors\.\n  weights\.model\.norm\.weight: .* rank 1\nLoad", weights=True)
     fails(moved, "weights: false on rank 0; true on rank 1", weights=bool(RANK))
     fails(with_lora(pinned(), lora_alpha=4 + RANK), r"scaling: \[1.0\] on rank 0", weights=True)
+    own = [attnpin.pin(Own(1e4 + RANK), INVARIANT), attnpin.pin(Own(1e4), INVARIANT)]
+    fails(own[0], "settings.theta: 10000 on rank 0; 10001 on rank 1")
+    attnpin.check_ranks(own[1], weights=True)
+    own[1].table[0] += RANK
+    fails(own[1], "buffers.table: ")
     shards = sharded(pinned())
     fails(attnpin.unpin(shards) if RANK else shards, "rank 1 can't say", weights=True)
     attnpin.check_ranks(model, distributed.new_group([1]))

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import attnpin
 from attnpin.cli.main import app
-from attnpin.hf.state import policy_of
+from attnpin.distributed.pins import policy_of
 from attnpin.parity import lock_file
 
 VERSION_1 = Path(__file__).parent / "version-1.lock"

@@ -11,6 +11,7 @@ from attnpin.backends.registry import BACKENDS
 from attnpin.dispatch.api import Attention
 from attnpin.dispatch.environment import Resolved
 from attnpin.dispatch.machines import installation
+from attnpin.distributed.pins import policy_of
 from attnpin.distributed.wrappers import compute_dtype
 from attnpin.parity import digests, settings
 from attnpin.parity.lock_file import policy_as_json
@@ -18,7 +19,6 @@ from attnpin.parity.setup import (
     flatten,
     machine_of,
     not_pinned,
-    pinned_policy,
     setup_of,
     shortened,
     transformers_model,
@@ -100,7 +100,7 @@ def _named(ranks: list[int]) -> str:
 def _report(model: nn.Module, weights: bool) -> dict[str, str]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module.")
-    pinned = pinned_policy(model)
+    pinned = policy_of(model)
     if pinned is not None and transformers_model(model) is not None:
         setup = setup_of(model) | {"policy": _policy(pinned)}
     else:
@@ -128,7 +128,7 @@ def _setup_of_any(model: nn.Module, pinned: Resolved | None) -> dict[str, Any]:
 
 
 def _tensors(model: nn.Module, weights: bool) -> dict[str, str]:
-    buffers = digests.buffers_of(model) if weights or pinned_policy(model) else {}
+    buffers = digests.buffers_of(model) if weights or policy_of(model) else {}
     return flatten({"buffers": buffers, "weights": digests.weights_of(model) if weights else {}})
 
 

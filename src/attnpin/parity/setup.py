@@ -9,20 +9,13 @@ from torch import nn
 
 from attnpin.backends.limits import show
 from attnpin.backends.registry import BACKENDS
-from attnpin.dispatch.environment import Resolved
 from attnpin.dispatch.machines import device_record, installation
-from attnpin.distributed.wrappers import compute_dtype, unwrap
-from attnpin.invariance.forwards import forward_of
+from attnpin.distributed.pins import policy_of
+from attnpin.distributed.wrappers import compute_dtype
 from attnpin.kernels import numerics_version
 from attnpin.parity import settings
 
 _MOST_LINES = 12
-
-
-def pinned_policy(model: nn.Module) -> Resolved | None:
-    """Of any module, with or without transformers."""
-    pin = getattr(forward_of(unwrap(model)), "pin", None)
-    return None if pin is None else pin.policy
 
 
 def transformers_model(model: nn.Module) -> Any:
@@ -41,7 +34,7 @@ def setup_of(model: nn.Module) -> dict[str, Any]:
     from attnpin.hf.state import backend_of
     from attnpin.rl.precision import has_float32_head
 
-    policy, subject = pinned_policy(model), transformers_model(model)
+    policy, subject = policy_of(model), transformers_model(model)
     if policy is None:
         raise not_pinned(model)
     dtype = compute_dtype(model)
