@@ -153,7 +153,7 @@ def test_a_float32_head_is_named(tmp_path):
 
 
 def test_a_module_of_ones_own_is_refused(tmp_path):
-    with pytest.raises(TypeError, match="Attention, which holds no transformers model"):
+    with pytest.raises(ValueError, match="Attention, which holds no transformers model"):
         attnpin.write_lock(attnpin.Attention("native"), tmp_path / "run.lock")
 
 

@@ -1,3 +1,4 @@
+import gc
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -220,6 +221,20 @@ def test_overlapping_rollouts_all_sample_in_evaluation_mode():
         second = sample(model.get_base_model(), logits_processor=[second_waits])
     assert completions(first.result()) == completions(second) == expected
     assert all(module.training for module in model.modules())
+
+
+@pytest.mark.slow
+def test_no_step_leaves_a_tensor_behind(model):
+    """Small ones that outlive a step keep the heap from reusing the logits' memory."""
+    alive = []
+
+    def count(ids, scores):
+        if ids.shape[1] in (12, 22):
+            alive.append(sum(type(each) is torch.Tensor for each in gc.get_objects()))
+        return scores
+
+    sample(model, max_new_tokens=15, top_k=5, return_sampling_mask=True, logits_processor=[count])
+    assert alive[1] <= alive[0]
 
 
 def test_a_seed_keeps_its_tokens_from_release_to_release(model):

@@ -96,7 +96,7 @@ def describe(found: list[Difference], locked: Lock, path: PathLike) -> str:
 def _subject(model: nn.Module) -> Any:
     subject = transformers_model(unwrap(model))
     if subject is None:
-        raise TypeError(
+        raise ValueError(
             f"model is a {type(model).__name__}, which holds no transformers model, so a lock file "
             "has no input to run it on. Use attnpin.check_ranks(model, weights=True) instead."
         )

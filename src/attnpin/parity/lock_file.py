@@ -179,10 +179,11 @@ def _number(text: str) -> float:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, value in pairs:
-        if fields.setdefault(name, value) != value:
+        if name in fields and fields[name] != value:
             raise ValueError(
                 f"gives {json.dumps(name)} two values, as a bad merge would. {_REWRITE}"
             )
+        fields[name] = value
     return fields
 
 
