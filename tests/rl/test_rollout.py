@@ -16,6 +16,7 @@ from support.models import (
     sequences,
     threads,
     tiny,
+    tiny_config,
     with_lora,
 )
 from support.training import tokenizer
@@ -277,6 +278,17 @@ def test_a_table_of_positions_is_a_limit(family, changes):
         sample(model, max_new_tokens=4)
     with pytest.raises(ValueError, match=r"13 tokens.*only 12 positions"):
         attnpin.score(model, sequences(13)[0][None])
+
+
+@pytest.mark.filterwarnings("ignore:The head of this")
+def test_a_model_that_counts_positions_from_its_padding_token():
+    config = tiny_config("roberta", is_decoder=True)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    drawn = sample(model, side="right", suppress_tokens=[0])
+    scored = attnpin.score(model, *drawn[:2], completion_mask=drawn.completion_mask)
+    torch.testing.assert_close(scored, drawn.logprobs)
+    logits = model(drawn.input_ids[:1]).logits[0, 8:-1]
+    torch.testing.assert_close(scored[0, 9:], attnpin.logprobs(logits, drawn.input_ids[0, 9:]))
 
 
 def test_rotary_positions_are_not():

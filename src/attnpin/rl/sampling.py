@@ -21,6 +21,7 @@ from attnpin.rl.inputs import (
     counts_padding,
     language_model,
     real_tokens,
+    takes,
     without_router_loss,
 )
 from attnpin.rl.picking import Picker
@@ -164,7 +165,12 @@ def _arranged(
             "and its logprobs won't be score's. Sample prompts of one length together.",
             stacklevel=3,
         )
-    return {**without_router_loss(root), **media.moved(inputs, columns_BW, real_BW)}
+    defaults: dict[str, Any] = without_router_loss(root)
+    for module in root.modules():
+        if hasattr(module, "create_position_ids_from_input_ids") and takes(root, "position_ids"):
+            # RoBERTa's forward pass counts on from this id, where `generate` would start at 0.
+            defaults["position_ids"] = real_BW.cumsum(1) * real_BW + module.padding_idx
+    return {**defaults, **media.moved(inputs, columns_BW, real_BW)}
 
 
 def _generate(

@@ -14,14 +14,12 @@ from attnpin.distributed.agreement import check_same_call
 from attnpin.distributed.pins import policy_of
 from attnpin.distributed.wrappers import as_prepared, gathered
 from attnpin.hf.entries import LAST_HIDDEN
-from attnpin.hf.internals import forwards_keywords
 from attnpin.ops.logprobs import Temperature, check_sampling_mask, logprobs, temperature_for
 from attnpin.rl import media, settings
 from attnpin.rl.head import Head
 from attnpin.rl.inputs import (
     as_boolean,
     check_positions,
-    is_invariant,
     language_model,
     real_tokens,
     takes,
@@ -161,7 +159,7 @@ def _inputs(
 ) -> tuple[dict[str, Any], Tensor]:
     """The model's arguments, and the order in which they hold the rows.
 
-    All padding goes to the right, where no causal model can be affected by it.
+    All padding goes to the right, where it moves no position and reaches no recurrent state.
     """
     given = media.on_device({k: v for k, v in keywords.items() if v is not None}, root.device)
     samples = given.pop("num_return_sequences", None)
@@ -182,17 +180,12 @@ def _inputs(
     real_BS = real_BS.gather(1, columns_BS)
     inputs = media.moved(inputs, columns_BS, real_BS)
     media.check_placeholders(root, inputs)
-    # As `generate` does. An invariant model works them out itself, and so does one that gives an
-    # image's tokens positions in two dimensions.
-    places_images = media.given(given) and hasattr(root.base_model, "get_rope_index")
-    if not is_invariant(root) and takes(root, "position_ids") and not places_images:
-        inputs["position_ids"] = (real_BS.cumsum(1) - 1) * real_BS
     return inputs, order_B
 
 
 def _asking_for_hidden(root: Any) -> dict[str, Any]:
     """transformers' own way leaves hooks on every layer, which don't pickle and break a graph."""
-    if policy_of(root) is not None and forwards_keywords(root):
+    if policy_of(root) is not None:
         return {LAST_HIDDEN: True}
     selects = hasattr(output_capturing, "selected_hidden_states")  # older releases give every layer
     return {"output_hidden_states": [-1] if selects else True}
