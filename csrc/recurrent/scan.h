@@ -51,25 +51,34 @@ struct Recurrence {
 
   // Zeros if `place` is -1.
   void read_state(const Tensor& states, i64 place, Range some, float* state) const {
-    for (i64 i = 0; i < padded_rows; ++i)
-      for (i64 at = some.begin; at < some.end; at += kStrip) {
-        ATTNPIN_EACH_VECTOR(j) {
-          const i64 column = at + j * kLanes;
-          const bool held = place >= 0 && i < rows && column < columns;
-          store(state + at * padded_rows + i * kStrip + j * kLanes,
-                held ? read(states.at<float>(place, head, i) + column, columns - column) : Vec{});
-        }
-      }
+    if (place < 0 || rows < padded_rows || columns < padded_columns)
+      std::memset(state + some.begin * padded_rows, 0,
+                  round_up(some.size(), kStrip) * padded_rows * sizeof(float));
+    each_vector(states, place, some, state,
+                [](const float* held, float* ours, i64 count) { store(ours, read(held, count)); });
   }
 
-  void write_state(const Tensor& states, i64 place, Range some, const float* state) const {
+  void write_state(const Tensor& states, i64 place, Range some, float* state) const {
+    each_vector(states, place, some, state,
+                [](float* held, const float* ours, i64 count) { write(held, load(ours), count); });
+  }
+
+ private:
+  template <class Body>
+  ATTNPIN_INLINE void each_vector(const Tensor& states, i64 place, Range some, float* state,
+                                  const Body& body) const {
     if (place < 0) return;
-    for (i64 i = 0; i < rows; ++i) {
-      float* row = states.at<float>(place, head, i);
-      for (i64 at = some.begin; at < some.end; at += kLanes)
-        write(row + at, load(state + (at - at % kStrip) * padded_rows + i * kStrip + at % kStrip),
-              columns - at);
-    }
+    const i64 stride = states.stride[2], height = padded_rows, end = some.end;
+    char* row = states.at(place, head);
+    for (i64 left = rows; left > 0; --left, row += stride, state += kStrip)
+      for (i64 at = some.begin; at < end; at += kStrip) {
+        float *held = reinterpret_cast<float*>(row) + at, *ours = state + at * height;
+        if (at + kStrip <= end) {
+          ATTNPIN_EACH_VECTOR(j) body(held + j * kLanes, ours + j * kLanes, kLanes);
+        } else {
+          for (i64 j = 0; at + j < end; j += kLanes) body(held + j, ours + j, end - at - j);
+        }
+      }
   }
 };
 

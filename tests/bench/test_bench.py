@@ -51,7 +51,7 @@ def test_transformers_computes_what_the_recurrent_operators_do(group, monkeypatc
 
 @pytest.mark.slow
 def test_the_hybrid_model_does_the_same_work_pinned_and_stock():
-    training, _ = models.hybrid(replace(SMALL, sparse_length=32, narrowing=16))
+    training = next(models.hybrid(replace(SMALL, sparse_length=32, narrowing=16)))
     pinned, stock = (run() for run in training.contenders.values())
     torch.testing.assert_close(pinned, stock, atol=1e-4, rtol=1e-3)
 

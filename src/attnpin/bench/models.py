@@ -11,7 +11,7 @@ from torch import Tensor
 import attnpin
 from attnpin.backends.limits import show
 from attnpin.bench.attention import Sizes
-from attnpin.bench.work import OURS, Run, Work
+from attnpin.bench.work import OURS, Work
 
 PROMPT_TOKENS, NEW_TOKENS = 16, 32
 PREFILL_TOKENS = 512
@@ -72,21 +72,20 @@ def model_work(loaded: Any, dtypes: tuple[torch.dtype, ...]) -> Iterator[Work]:
             )
 
 
-def _small_qwen3_5(narrowing: int) -> Any:
-    """Three delta nets of 16 heads of 128, then attention. Random, with a vocabulary that gives
-    the head about the share of the work that it has in a 24-layer model of this width."""
+def _small_qwen3_5(width: int, delta_heads: int) -> Any:
+    """Three delta nets with heads of 128, then attention. The weights are random."""
     import transformers
 
     config = transformers.Qwen3_5TextConfig(
         num_hidden_layers=4,
-        vocab_size=40960 // narrowing**2,
+        vocab_size=40 * width,  # at 1,024, a sixth of the real one, as 4 layers are of 24
         tie_word_embeddings=True,
-        hidden_size=1024 // narrowing,
-        intermediate_size=3584 // narrowing,
-        num_attention_heads=max(1, 8 // narrowing),
-        num_key_value_heads=max(1, 2 // narrowing),
-        linear_num_key_heads=16 // narrowing,
-        linear_num_value_heads=16 // narrowing,
+        hidden_size=width,
+        intermediate_size=width * 7 // 2,
+        num_attention_heads=max(1, width // 128),
+        num_key_value_heads=max(1, width // 512),
+        linear_num_key_heads=delta_heads,
+        linear_num_value_heads=delta_heads,
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -94,14 +93,24 @@ def _small_qwen3_5(narrowing: int) -> Any:
 
 
 def hybrid(sizes: Sizes) -> Iterator[Work]:
-    """In float32 alone: on a processor with no bfloat16 products, stock's step takes minutes."""
-    pinned, stock = _pinned_and_stock(_small_qwen3_5(sizes.narrowing), torch.float32)
+    """The wider the model, the more of its time goes to linear layers, and the less to mixers."""
     length, rng = sizes.sparse_length // 4, torch.Generator().manual_seed(0)
-    jobs: list[tuple[str, Callable[[Any, Tensor], object], tuple[int, int], int]] = [
-        (f"training step, 1 x {length}", _train, (1, length), length),
-        ("sampling, batch 8", _sample, (8, PROMPT_TOKENS), 8 * NEW_TOKENS),
-    ]
-    for name, job, shape, tokens in jobs:
-        ids = torch.randint(1, stock.config.vocab_size, shape, generator=rng)
-        runs: dict[str, Run] = {OURS: partial(job, pinned, ids), "stock": partial(job, stock, ids)}
-        yield Work("Qwen3.5-shaped model", f"float32, {name}", runs, tokens=tokens)
+    # With no bfloat16 products in the processor, stock is too slow for a larger case.
+    cases = [(torch.float32, 1024, length), (torch.float32, 256, length)]
+    cases += [(dtype, 256, length // 4) for dtype in sizes.dtypes if dtype != torch.float32]
+    for dtype, width, tokens in cases:
+        loaded = _small_qwen3_5(width // sizes.narrowing, 16 // sizes.narrowing)
+        pinned, stock = _pinned_and_stock(loaded, dtype)
+        jobs: list[tuple[str, Callable[[Any, Tensor], object], tuple[int, int], int]] = [
+            (f"training step, 1 x {tokens}", _train, (1, tokens), tokens)
+        ]
+        if width == 1024:
+            jobs.append(("sampling, batch 8", _sample, (8, PROMPT_TOKENS), 8 * NEW_TOKENS))
+        for name, job, shape, count in jobs:
+            ids = torch.randint(1, stock.config.vocab_size, shape, generator=rng)
+            yield Work(
+                "Qwen3.5-shaped model",
+                f"{show(dtype)}, width {stock.config.hidden_size}, {name}",
+                {OURS: partial(job, pinned, ids), "stock": partial(job, stock, ids)},
+                tokens=count,
+            )

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnpin.kernels.operator import _is_observed
 from attnpin.kernels.recurrent import Division
 from attnpin.ops import devices
+from attnpin.records.torch_internals import dispatch_modes_open, is_jit_tracing
 
 _INDICES = (torch.int32, torch.int64)
 # The part of an operator's schema that `divide` fills.
@@ -137,7 +137,7 @@ def carry(
 
 def _is_plain_call(tensors: tuple[Tensor | None, ...]) -> bool:
     """Whether neither autograd nor a tracer needs to see it."""
-    if torch.compiler.is_compiling() or _is_observed():
+    if torch.compiler.is_compiling() or dispatch_modes_open() or is_jit_tracing():
         return False
     given = [x for x in tensors if x is not None]
     if torch.is_grad_enabled() and any(x.requires_grad for x in given):

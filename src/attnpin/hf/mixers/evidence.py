@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import DisableTorchFunction
-from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 
 from attnpin.hf.mixers import helpers, internals
 from attnpin.hf.mixers.states import Stateless
+from attnpin.records.torch_internals import DisableTorchFunction, without_dispatch_modes
 
 _BATCH, _LENGTH, _HEADS, _ROWS, _COLUMNS = 2, 7, 4, 5, 3
 

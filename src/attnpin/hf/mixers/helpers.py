@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch._C import DisableTorchFunction
 from transformers.activations import ACT2FN
 
 from attnpin import ops
 from attnpin.hf.mixers.states import Stateless
 from attnpin.invariance.refusals import WITHOUT_GUARANTEE, Refusal
 from attnpin.ops.opaque import elementwise
+from attnpin.records.torch_internals import DisableTorchFunction
 
 
 class Mixing:
