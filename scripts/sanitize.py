@@ -8,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / "build" / "sanitized"
 TESTS = ("tests/kernels/cpu", "tests/ops", "tests/backends/conformance")
-SELECTION = "(native or operators) and not opcheck and not compil"
+SELECTION = "(native or kernels or ops) and not opcheck and not compil"
 
 # Puts the sanitized module in place of the installed one, before attnpin is imported.
 LAUNCHER = """

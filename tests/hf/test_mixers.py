@@ -64,7 +64,6 @@ def test_padding_and_holes_change_no_bits(family):
 
 
 @each_family
-@pytest.mark.xfail(raises=ValueError, reason="the entry doesn't yet send these models documents")
 def test_packing_changes_no_bits(family):
     model = pinned_hybrid(family)
     expected = alone(model, ROWS)

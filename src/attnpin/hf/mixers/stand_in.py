@@ -98,7 +98,7 @@ def state_shapes(module: nn.Module) -> tuple[tuple[int, ...], tuple[int, ...] | 
     code = _code_of(module)
     if code is None:
         return None
-    (conv,) = (child for child in module.children() if isinstance(child, nn.Conv1d))
+    conv = next(inner for inner in module.modules() if isinstance(inner, nn.Conv1d))
     names = next((_STATE_SIZES[name] for name in code.helpers if name in _STATE_SIZES), None)
     recurrent = None if names is None else tuple(getattr(module, name) for name in names)
     return (conv.out_channels, conv.kernel_size[0] - 1), recurrent
