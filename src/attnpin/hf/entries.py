@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from attnpin.dispatch.environment import warn_once
 from attnpin.hf import audits, inputs, layers
 from attnpin.hf.arguments import cache_in
-from attnpin.hf.internals import GENERATION_POSITIONS, renamed
+from attnpin.hf.internals import GENERATION_POSITIONS, has_fused_head, renamed
 from attnpin.hf.layout import KEYWORD, PLAIN, open_pass
 from attnpin.hf.masks import DenseMaskNeeded, Visibility
 from attnpin.hf.positions import ForGeneration
@@ -97,7 +97,9 @@ class ModelEntry(Entry):
         if audit is not None and audit.covers(step):
             with in_pass(audit.idle):
                 return self._laid_out(args, kwargs)
-        if kwargs.get("fused_lm_head"):
+        # If TRL came after the pin, its head calls the decoder without entering at the root.
+        root = self.pin.root
+        if kwargs.get("fused_lm_head") or (self.module is not root and has_fused_head(root)):
             warn_once(
                 "TRL's fused head bypasses this model's pinned one, so its logprobs differ from "
                 "the sampler's. Call attnpin.integrations.trl.attach(trainer)."

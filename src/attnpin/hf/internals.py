@@ -43,6 +43,12 @@ def is_split_by_transformers(module: nn.Module) -> bool:
     return (settings.get("_tp_size") or 1) > 1 or bool(settings.get("_is_expert_parallel"))
 
 
+def has_fused_head(model: nn.Module) -> bool:
+    """Whether a TRL trainer has wrapped its forward, under whatever has wrapped that since."""
+    outer = vars(model).get("_original_forward") or vars(model).get("forward")
+    return getattr(getattr(outer, "__code__", None), "co_name", None) == "_fused_forward"
+
+
 def apply_gate(experts: Any, rows: Tensor) -> Tensor:
     return experts._apply_gate(rows)
 

@@ -1,6 +1,5 @@
 """Modules that one invariant operator replaces whole, at less cost than their own Python."""
 
-import copy
 import inspect
 from collections.abc import Callable
 from typing import Any, get_args
@@ -200,7 +199,8 @@ def _samples(width: int) -> Tensor:
 
 def _probe(module: nn.Module, x: Tensor, weight: Tensor | None) -> Tensor | None:
     """What a copy of `module` with this weight gives, if it uses only invariant operators."""
-    twin = copy.copy(module)
+    twin = object.__new__(type(module))  # a copy would run the constructor of an FSDP2 unit
+    vars(twin).update(vars(module))
     twin._parameters = {} if weight is None else {"weight": nn.Parameter(weight)}
     try:
         with InvariantMode():

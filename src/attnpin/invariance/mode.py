@@ -19,6 +19,7 @@ from attnpin.records.torch_internals import (
     open_mode,
 )
 
+_MODES = (__name__, "attnpin.invariance.own_code")
 _COMPILER = ("torch._inductor", "torch._functorch")
 _SINGLE = (*FLOATS, torch.complex64)
 _ALIASES = {"axis": "dim", "keepdims": "keepdim", "mat2": "other"}
@@ -135,7 +136,7 @@ def _is_torchs_own_call() -> bool:
             return in_graph
         if frame.f_code.co_filename.startswith("<eval_with_key") or package.startswith(_COMPILER):
             in_graph = True
-        elif package and not package.startswith(("torch.", "contextlib", __name__)):
+        elif package and not package.startswith(("torch.", "contextlib", *_MODES)):
             return False
         frame = frame.f_back
     return False

@@ -107,6 +107,7 @@ class Trace(NamedTuple):
 
 def current_trace() -> Trace | None:
     """For a `constant` function to call. None if the tracer is not Dynamo."""
+    from torch._dynamo.repro.after_dynamo import WrapBackendDebug
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     current = InstructionTranslator.current_tx
@@ -119,4 +120,6 @@ def current_trace() -> Trace | None:
     compiler = translator.output.compiler_fn
     if torch.compiler.is_exporting():
         return Trace(translator.output, "export", compiler)
+    if not isinstance(compiler, WrapBackendDebug):  # as when compiling ahead of time
+        return Trace(translator.output, "unknown", compiler)
     return Trace(translator.output, compiler._compiler_name, compiler._torchdynamo_orig_backend)
