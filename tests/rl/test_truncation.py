@@ -32,6 +32,7 @@ def rescore(model, drawn, **keywords):
 )
 def test_logprobs_are_normalised_alike_on_both_sides(model, settings, monkeypatch):
     monkeypatch.setattr(scoring, "CHUNK_TOKENS", 5)
+    monkeypatch.setattr(picking, "FIRST_STEPS", 2)
     drawn = sample(model, eos_token_id=list(range(80, 101)), **settings)
     plain = sample(model, eos_token_id=list(range(80, 101)), return_sampling_mask=False, **settings)
     assert len(drawn.completion_mask.sum(1).unique()) > 1

@@ -54,7 +54,7 @@ def from_modules(model: nn.Module) -> dict[str, Any]:
 
 
 def _flat(values: dict[Any, Any], prefix: str) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         if value is None or _HARMLESS.fullmatch(str(name)):
             continue

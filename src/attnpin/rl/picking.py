@@ -11,6 +11,7 @@ from attnpin.ops.logprobs import logprobs
 from attnpin.rl import drawing
 
 MOST_MASK_ENTRIES = 2**30
+FIRST_STEPS = 1024  # that there is room for; it doubles when they have been taken
 
 
 class Picker:
@@ -27,8 +28,8 @@ class Picker:
     ) -> None:
         self.samples, self.temperature, self.streams = config.do_sample, temperature, streams
         self.real_BP, self.placeholders = real_BP, placeholders
-        self.steps = 0
-        shape = config.max_new_tokens + 1, len(real_BP)  # a deferred stop runs one step over
+        self.steps, self.most_steps = 0, config.max_new_tokens
+        shape = FIRST_STEPS, len(real_BP)
         self.live_B = real_BP.new_ones(len(real_BP))
         self.live_NB, self.possible_NB = real_BP.new_empty(shape), real_BP.new_empty(shape)
         self.logprobs_NB = real_BP.new_empty(shape, dtype=torch.float32)
@@ -37,6 +38,8 @@ class Picker:
 
     def pick(self, processors: Any, ids_BS: Tensor, logits_BV: Tensor) -> Tensor:
         """Scores whose largest is that of the token that was picked."""
+        if self.steps == len(self.live_NB):
+            self._grow()
         scores_BV = self._processed(processors, ids_BS, logits_BV.clone())
         tokens_B = self._choose(scores_BV, self.streams)
         if self.placeholders:
@@ -55,6 +58,13 @@ class Picker:
     def retire(self, ended_B: Tensor) -> None:
         """Padding can't be told from a token by its id."""
         self.live_B &= ~ended_B
+
+    def _grow(self) -> None:
+        self.live_NB, self.possible_NB, self.logprobs_NB = (
+            x.repeat(2, 1) for x in (self.live_NB, self.possible_NB, self.logprobs_NB)
+        )
+        if self.counts_NB is not None:
+            self.counts_NB = self.counts_NB.repeat(2, 1)
 
     def _processed(self, processors: Any, ids_BS: Tensor, scores_BV: Tensor) -> Tensor:
         """A processor may work in place."""
@@ -92,7 +102,7 @@ class Picker:
 
     def _keep_candidates(self, counts_NB: Tensor, among_BV: Tensor) -> None:
         counts_NB[self.steps] = among_BV.sum(1)
-        slots = self.real_BP.shape[1] + len(counts_NB) - 1
+        slots = self.real_BP.shape[1] + self.most_steps
         shape = len(among_BV), slots, int(counts_NB[self.steps].max())
         if shape[0] * shape[1] * shape[2] > MOST_MASK_ENTRIES:
             raise ValueError(
