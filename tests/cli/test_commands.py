@@ -140,8 +140,8 @@ def test_explain_refuses_a_call_that_attention_would():
 def test_doctor_names_the_instruction_set_and_survives_a_bad_one(monkeypatch, request):
     name = core.kernels().name
     assert f"CPU instruction set: {name}" in run("doctor").stdout
-    request.addfinalizer(core.kernels.cache_clear)
-    core.kernels.cache_clear()
+    request.addfinalizer(core._chosen.cache_clear)
+    core._chosen.cache_clear()
     monkeypatch.setenv("ATTNPIN_CPU_ISA", "mmx")
     monkeypatch.setenv("NVTE_FUSED_ATTN", "perhaps")
     report = answer("doctor", status=1)

@@ -154,3 +154,11 @@ def test_generate_counts_positions_as_robertas_forward_pass_does(policy):
     expected = torch.stack([stock(row[None]).logits[0, -7:-1] for row in rows])
     assert_near({"logits": sampled}, {"logits": expected})
     assert "_prepare_position_ids_for_generation" not in vars(attnpin.unpin(model))
+
+
+@pytest.mark.parametrize("kind", TEXT)
+def test_a_lock_can_be_written_and_checked(kind, tmp_path):
+    attnpin.write_lock(pinned(kind), tmp_path / "run.lock")
+    assert torch.equal(
+        alone(attnpin.pin(build(kind), lock=tmp_path / "run.lock"), ROWS), alone(pinned(kind), ROWS)
+    )

@@ -142,7 +142,7 @@ def test_no_more_than_a_chunk_of_logits_is_ever_held():
             scored = attnpin.score(model, **BATCH)
         scored.sum().backward()
     assert logits.rows == 5
-    assert max(saved) == len(ROWS)  # each row's last logits, which are dropped at once
+    assert max(saved) == 1  # the packed row's last logits, which are dropped at once
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -57,6 +57,11 @@ def without_ddp(model: nn.Module) -> Any:
     return next(m for m in path if not isinstance(m, replicating) and "_orig_mod" not in m._modules)
 
 
+def is_compiled(model: nn.Module) -> bool:
+    """Whether any part is, and so would be traced again for each new shape."""
+    return any("_orig_mod" in m._modules or m._compiled_call_impl for m in model.modules())
+
+
 def is_unit(module: nn.Module) -> bool:
     """Whether `fully_shard` was called on it. A build of torch may have no such function."""
     return hasattr(type(module), "unshard")
@@ -199,3 +204,10 @@ def generate(model: nn.Module, **keywords: Any) -> Any:
         return getattr(outer, _GENERATE)(**keywords)
     finally:
         del vars(outer)[_GENERATE]
+
+
+def on_any_rank(mine: bool, device: torch.device) -> bool:
+    """Whether any rank of the default group passes true. All must call this together."""
+    count = torch.tensor(float(mine), device=device)
+    torch.distributed.all_reduce(count)
+    return bool(count)

@@ -4,17 +4,16 @@ Watching costs a few microseconds an operator, which only decoding would notice.
 watched in full, and later ones skip the guards that had nothing to do, if their code can't change.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.modules import module as all_modules
 
 from attnpin.hf.arguments import cache_in, tokens_in
 from attnpin.hf.layout import KEYWORD, PLAIN
 from attnpin.invariance.forwards import Guard
-from attnpin.invariance.hooks import hook_tables
-from attnpin.invariance.trust import is_library_code
+from attnpin.invariance.trust import Snapshot, code_of, global_hooks, hooks_on, is_library_code
 
 
 class Step(NamedTuple):
@@ -31,14 +30,10 @@ class Audit(NamedTuple):
 
     step: Step
     idle: frozenset[Guard]
-    tables: list[dict[Any, Any]]  # every module's attributes, submodules and hooks, live
-    tables_then: list[dict[Any, Any]]
+    snapshot: Snapshot
 
     def covers(self, step: Step | None) -> bool:
-        try:
-            return self.step == step and self.tables == self.tables_then
-        except RuntimeError:  # one tensor has been put in another's place
-            return False
+        return self.step == step and self.snapshot.holds()
 
 
 def decoder_of(arguments: dict[str, Any]) -> Any:
@@ -64,31 +59,20 @@ def step_of(entry: Guard, arguments: dict[str, Any]) -> Step | None:
 
 
 def audit_of(step: Step, worked: dict[Guard, bool], cache: Any) -> Audit:
-    shared = (all_modules._global_forward_pre_hooks, all_modules._global_forward_hooks)
-    tables: list[dict[Any, Any]] = list(shared)
-    for module in step.entry.module.modules():
-        tables += [vars(module), module._modules, *hook_tables(module)]
     caches = () if cache is None else (cache, *getattr(cache, "layers", ()))
-    trusted = not any(shared) and all(is_library_code(type(each)) for each in caches)
+    trusted = not global_hooks() and all(is_library_code(type(each)) for each in caches)
     idle = [guard for guard, needed in worked.items() if trusted and not needed and _fixed(guard)]
-    return Audit(step, frozenset(idle), tables, [dict(table) for table in tables])
+    return Audit(step, frozenset(idle), Snapshot(step.entry.module))
 
 
 def _fixed(guard: Guard) -> bool:
     """Whether all that runs under this guard alone is a library's code."""
-    module = guard.module
-    held = [value for key, value in vars(module).items() if callable(value) and key != "forward"]
-    code = [type(module), type(module).forward, *held, *_hooks_beneath(module)]
-    wrapped = guard.previous is not None and getattr(guard.previous, "__self__", None) is not module
-    return not wrapped and all(map(is_library_code, code))
+    return all(map(is_library_code, (*code_of(guard.module), *_hooks_beneath(guard.module))))
 
 
-def _hooks_beneath(module: nn.Module) -> list[Any]:
+def _hooks_beneath(module: nn.Module) -> Iterator[Any]:
     """A child's hooks run before and after its own guard."""
-    found = []
     for child in module.children():
-        hooks = [hook for table in hook_tables(child) for hook in table.values()]
-        found += [getattr(hook, "hook", hook) for hook in hooks]
+        yield from hooks_on(child)
         if type(child).forward is nn.Module.forward:
-            found += _hooks_beneath(child)
-    return found
+            yield from _hooks_beneath(child)

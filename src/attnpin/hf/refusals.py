@@ -27,7 +27,7 @@ def check_attention(modules: list[tuple[str, nn.Module]], invariant: bool) -> No
     layers = [(name, module) for name, module in modules if _is_attention(module)]
     for name, module in layers:
         innermost = not any(map(_is_attention, list(module.modules())[1:]))
-        if innermost and not _uses_registry(module) and type(module) is not nn.MultiheadAttention:
+        if innermost and not uses_registry(module) and type(module) is not nn.MultiheadAttention:
             raise error(
                 f"{describe(name, module)} computes attention itself, without transformers' "
                 "AttentionInterface, so a pin would not reach it. Have it look up its function in "
@@ -61,10 +61,10 @@ def check_cache(cache: Any) -> None:
 
 
 def _is_attention(module: nn.Module) -> bool:
-    return type(module).__name__.endswith("Attention") or _uses_registry(module)
+    return type(module).__name__.endswith("Attention") or uses_registry(module)
 
 
-def _uses_registry(module: nn.Module) -> bool:
+def uses_registry(module: nn.Module) -> bool:
     kind: Any = type(module)
     return _class_uses_registry(kind)
 

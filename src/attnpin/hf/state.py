@@ -138,6 +138,8 @@ def backend_of(model: nn.Module, dtype: torch.dtype | None = None) -> str:
         raise ValueError(f"This {type(root).__name__} is not pinned. Call attnpin.pin first.")
     inner = next(module for module in root.modules() if isinstance(module, PreTrainedModel))
     config = inner.config.get_text_config()
+    if getattr(config, "is_heterogeneous", False):  # as Gemma 4's is
+        config = config.per_layer_config[0]
     heads = config.num_attention_heads
     groups = getattr(config, "num_key_value_heads", None) or heads
     width = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)

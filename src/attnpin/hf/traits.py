@@ -1,13 +1,16 @@
 """What one transformers model does with its arguments, as far as its code and layers show."""
 
+import dis
 import inspect
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from attnpin.hf import internals, layers, mixers
+from attnpin.hf.refusals import uses_registry
 from attnpin.invariance.forwards import forward_of
 from attnpin.invariance.refusals import WITHOUT_GUARANTEE, describe
 from attnpin.records.errors import InvarianceError
@@ -32,6 +35,7 @@ class Traits(NamedTuple):
     innermost: bool
     makes_masks: bool
     forwards_keywords: bool  # says that they go all the way to its layers
+    uses_keywords: bool  # its code, and that of each module on the way to them, hands them on
     has_mixers: bool  # that take a layout
     has_indexer: bool
     has_temperature: bool
@@ -70,6 +74,7 @@ def traits_of(model: Any) -> Traits:
         innermost=innermost,
         makes_masks=makes_masks,
         forwards_keywords=internals.forwards_keywords(model),
+        uses_keywords=_hands_keywords_down(model),
         has_mixers=has_mixers,
         has_indexer=has_indexer,
         has_temperature=any(isinstance(each, layers.Temperature) for each in stand_ins),
@@ -121,3 +126,27 @@ def _blind_layer(model: Any, own: list[tuple[str, nn.Module]], has_indexer: bool
     known = _ATTENTION_ONLY | _INDEXED if has_indexer else _ATTENTION_ONLY
     unknown = sorted(set(getattr(model.config, "layer_types", None) or ()) - known)
     return f"a layer of the type {unknown[0]!r}" if unknown else None
+
+
+def _hands_keywords_down(module: nn.Module) -> bool:
+    """To every layer beneath it that mixes tokens."""
+    if uses_registry(module) or is_mixer(module):
+        return _uses_its_keywords(type(module).forward)
+    own = (child for child in module.children() if not isinstance(child, PreTrainedModel))
+    mixing = [child for child in own if _mixes(child)]
+    return _uses_its_keywords(type(module).forward) and all(map(_hands_keywords_down, mixing))
+
+
+def _mixes(module: nn.Module) -> bool:
+    return any(uses_registry(inner) or is_mixer(inner) for inner in module.modules())
+
+
+@cache
+def _uses_its_keywords(forward: Any) -> bool:
+    if forward is nn.Module.forward:  # a container
+        return True
+    bare = inspect.unwrap(forward)
+    name = inspect.getfullargspec(bare).varkw
+    return name is not None and any(
+        "LOAD" in step.opname and name in str(step.argval) for step in dis.get_instructions(bare)
+    )

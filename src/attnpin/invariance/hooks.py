@@ -10,7 +10,7 @@ from attnpin.invariance.forwards import Guard
 from attnpin.invariance.mode import active_mode
 from attnpin.invariance.trust import is_library_code
 from attnpin.records.errors import InvarianceError
-from attnpin.records.torch_internals import DisableTorchFunction, version_of
+from attnpin.records.torch_internals import DisableTorchFunction, hook_tables, version_of
 
 
 class WatchedHook:
@@ -19,6 +19,10 @@ class WatchedHook:
     def __init__(self, guard: Guard, hook: Callable[..., Any]) -> None:
         self.guard = guard
         self.hook = hook
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.hook
 
     def __call__(self, module: nn.Module, *values: Any) -> Any:
         mode = active_mode()
@@ -39,10 +43,6 @@ class WatchedHook:
         return result
 
 
-def hook_tables(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
-    return module._forward_pre_hooks, module._forward_hooks
-
-
 def watch_hooks(module: nn.Module, guard: Guard) -> None:
     """In place and under the same keys, so that each hook's handle still removes it."""
     for table in hook_tables(module):
@@ -60,7 +60,7 @@ def release_hooks(module: nn.Module) -> None:
 
 def check_pre_hooks(guard: Guard, arguments: Any) -> None:
     """A pre-hook has run by the time that a pass first sees it. Only floats can have suffered."""
-    if all(map(is_library_code, guard.module._forward_pre_hooks.values())) or active_mode():
+    if all(map(is_library_code, hook_tables(guard.module)[0].values())) or active_mode():
         return
     if any(x.is_floating_point() for x in _contents(arguments).values()):
         raise InvarianceError(

@@ -1,7 +1,15 @@
 """Whose code is taken to do for every input what it was seen to do for one."""
 
+import inspect
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
+
+from torch import nn
+
+from attnpin.invariance.forwards import Forward, forward_of
+from attnpin.invariance.refusals import describe
+from attnpin.records.torch_internals import global_hook_tables, hook_tables
 
 # `kernels` is the package with which transformers decorates its layers.
 _LIBRARIES = ("torch.", "transformers.", "kernels.", "peft.", "accelerate.", "attnpin.")
@@ -13,5 +21,72 @@ def is_library_code(code: Any) -> bool:
         given = (code.func, *code.args, *code.keywords.values())
         return all(is_library_code(each) for each in given if callable(each))
     # `functools.wraps` copies a function's `__module__`, but not its globals.
-    home = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", None)
+    names = getattr(code, "__globals__", None) if inspect.isroutine(code) else None
+    home = getattr(code, "__module__", None) if names is None else names.get("__name__")
     return f"{home}.".startswith(_LIBRARIES)
+
+
+def code_of(module: nn.Module) -> Iterator[Any]:
+    """Its class, whatever has been put round its forward, and any functions that it holds."""
+    yield from (type(module), type(module).forward)
+    held = [value for value in vars(module).values() if callable(value)]
+    forward = forward_of(module)
+    wrapped = [each.previous for each in forward.chain()] if forward is not None else []
+    for code in (*held, *wrapped):
+        if code is not None and not isinstance(code, Forward):
+            yield code
+
+
+def hooks_on(module: nn.Module) -> list[Any]:
+    hooks = (hook for table in hook_tables(module) for hook in table.values())
+    return [
+        hook if inspect.isroutine(hook) else getattr(hook, "__wrapped__", hook) for hook in hooks
+    ]
+
+
+def global_hooks() -> list[Any]:
+    return [hook for table in global_hook_tables() for hook in table.values()]
+
+
+def foreign_code(root: nn.Module) -> str | None:
+    """The first code that a pass would run and that is no library's, in words."""
+    if global_hooks():
+        return "a hook that is registered for all modules"
+    for name, module in root.named_modules():
+        if not all(map(is_library_code, hooks_on(module))):
+            return f"a hook on {describe(name, module)}"
+        if not all(map(is_library_code, code_of(module))):
+            return f"code of its own in {describe(name, module)}"
+    return None
+
+
+class Snapshot:
+    """Tells whether any module has since been given other attributes, submodules or hooks."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.tables: list[dict[Any, Any]] = list(global_hook_tables())
+        for module in root.modules():
+            self.tables += [vars(module), module._modules, *hook_tables(module)]
+        self.copies = [dict(table) for table in self.tables]
+
+    def holds(self) -> bool:
+        try:
+            return self.tables == self.copies
+        except RuntimeError:  # one tensor has been put in another's place
+            return False
+
+
+class SnapshotWithWeights(Snapshot):
+    """Also whether each weight and buffer is still where it was. It keeps that memory alive."""
+
+    def __init__(self, root: nn.Module) -> None:
+        super().__init__(root)
+        held = [x for module in root.modules() for x in (module._parameters, module._buffers) if x]
+        self.tables += held
+        self.copies += map(dict, held)
+        self.tensors = [x for table in held for x in table.values() if x is not None]
+        self.memory = [x.detach() for x in self.tensors]
+        self.addresses = [x.data_ptr() for x in self.tensors]
+
+    def holds(self) -> bool:
+        return super().holds() and [x.data_ptr() for x in self.tensors] == self.addresses

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnpin.kernels.recording import REPEATABLE, recorder
 from attnpin.records.torch_internals import (
     dispatch_modes_open,
     has_dual_level,
@@ -19,6 +20,11 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 def _is_observed() -> bool:
     """Whether something records operators, and would miss a direct call."""
+    modes = dispatch_modes_open()
+    return bool((modes and modes > (recorder.core is not None)) or is_jit_tracing())
+
+
+def _is_observed_or_recorded() -> bool:
     return bool(dispatch_modes_open() or is_jit_tracing())
 
 
@@ -68,13 +74,15 @@ def operator(
         name, forward=lambda *inputs: registered(*inputs), setup_context=save, backward=backward
     )
 
+    observed = _is_observed if name in REPEATABLE else _is_observed_or_recorded
+
     def call(*inputs: Any) -> Any:
         if torch.compiler.is_compiling():
             return registered(*inputs)
         if is_transforming():
             return transformable.apply(*inputs)
         first = inputs[0]
-        if type(first) not in _PLAIN_TYPES or first.is_meta or _is_observed():
+        if type(first) not in _PLAIN_TYPES or first.is_meta or observed():
             return registered(*inputs)
         if torch.is_grad_enabled():
             for value in inputs:

@@ -14,7 +14,9 @@ from torch import Tensor
 from torch._C import DisableTorchFunction as DisableTorchFunction
 from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch.autograd import forward_ad
+from torch.nn.modules import module as all_modules
 from torch.overrides import _pop_mode_temporarily
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -27,6 +29,19 @@ is_jit_tracing = torch._C._is_tracing
 is_transforming = torch._C._are_functorch_transforms_active
 without_dispatch_modes: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
 without_innermost_mode: Callable[[], AbstractContextManager[Any]] = _pop_mode_temporarily
+
+
+def hook_tables(module: Any) -> tuple[dict[int, Any], dict[int, Any]]:
+    """Its forward pre-hooks and hooks, live."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def global_hook_tables() -> tuple[dict[int, Any], dict[int, Any]]:
+    return all_modules._global_forward_pre_hooks, all_modules._global_forward_hooks
+
+
+def writes_in_place(operator: Any) -> bool:
+    return operator._schema.is_mutable
 
 
 def has_dual_level() -> bool:

@@ -1,21 +1,23 @@
-"""Sample with `generate`, keeping each token's logprob.
+"""`rollout`: sample, keeping each token's logprob.
 
 P counts the prompts' slots as given, W their slots as `generate` sees them, and N new ones.
 """
 
+import sys
 import warnings
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 from torch import Tensor, nn
-from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
 
-from attnpin.distributed import wrappers
 from attnpin.distributed.agreement import check_same_call, from_first_rank
 from attnpin.hf.arguments import cache_in
 from attnpin.ops.logprobs import check_temperature
-from attnpin.rl import caches, drawing, internals, media, settings
+from attnpin.rl import caches, drawing, generating, media, settings
 from attnpin.rl.inputs import (
     check_positions,
     counts_padding,
@@ -25,7 +27,6 @@ from attnpin.rl.inputs import (
     without_router_loss,
 )
 from attnpin.rl.picking import Picker
-from attnpin.rl.precision import float32_head
 
 
 class Rollout(NamedTuple):
@@ -66,6 +67,8 @@ def rollout(
     temperature: float = 1.0,
     seeds: drawing.Seeds | None = None,
     return_sampling_mask: bool = False,
+    max_rows: int | None = None,
+    progress: bool = False,
     **generate_keywords: Any,
 ) -> Rollout:
     """Sample a completion for each prompt, and keep the logprob of every token drawn.
@@ -84,6 +87,9 @@ def rollout(
             By default they are drawn from torch's generator.
         return_sampling_mask: keep the ids that each token was drawn among as `sampling_mask`, and
             normalise its logprob over them.
+        max_rows: the most rows to sample at a time, which bounds the cache. By default 256, unless
+            the model or the settings need the whole batch at once.
+        progress: show a bar of finished rows on standard error.
         generate_keywords: as for `generate`: settings, which override the model's
             `generation_config`, and inputs such as `pixel_values`.
     """
@@ -96,6 +102,7 @@ def rollout(
         temperature=temperature,
         seeds=seeds,
         return_sampling_mask=return_sampling_mask,
+        max_rows=max_rows,
         **generate_keywords,
     )
     check_temperature(temperature)
@@ -106,6 +113,8 @@ def rollout(
         root, len(input_ids), max_new_tokens, float(temperature), keywords
     )
     check_positions(root, real_BP, max_new_tokens)
+    if max_rows is not None:
+        settings.check_count("max_rows", max_rows, sys.maxsize)
     samples, cache = config.num_return_sequences, cache_in(keywords)
     if seeds is None:
         seeds = from_first_rank(model, drawing.fresh_seeds(len(input_ids)))
@@ -117,7 +126,8 @@ def rollout(
     picker = Picker(
         config, temperature, streams, real_BW, media.placeholders(root), return_sampling_mask
     )
-    sequences, padding = _generate(model, root, config, picker, inputs)
+    with _progress_bar(picker) if progress else nullcontext():
+        sequences, padding = generating.generate(model, root, config, picker, inputs, max_rows)
     new_BN = sequences[:, real_BW.shape[1] :]
     live_BN, logprobs_BN = picker.results(new_BN.shape[1])
     ids_BP, real_BP = (x.repeat_interleave(samples, 0) for x in (input_ids, real_BP))
@@ -133,9 +143,11 @@ def rollout(
         completion_mask=nn.functional.pad(live_BN, (ids_BP.shape[1], 0)),
         logprobs=nn.functional.pad(logprobs_BN.to(home.device), (ids_BP.shape[1], 0)),
     )
-    if return_sampling_mask:
+    if picker.candidates is not None:
         drawn = TruncatedRollout(*drawn)
-        drawn.candidates = picker.sampling_mask(ids_BP.shape[1], new_BN.shape[1]).to(home.device)
+        drawn.candidates = picker.candidates.as_mask(ids_BP.shape[1], new_BN.shape[1]).to(
+            home.device
+        )
     return drawn
 
 
@@ -173,88 +185,10 @@ def _arranged(
     return {**defaults, **media.moved(inputs, columns_BW, real_BW)}
 
 
-def _generate(
-    model: nn.Module, root: Any, config: Any, picker: Picker, inputs: dict[str, Any]
-) -> tuple[Tensor, int]:
-    """The whole sequences, and the token that pads them."""
-    synced = inputs.pop("synced_gpus", None)
-    if synced is None:
-        synced = any(map(wrappers.is_unit, model.modules()))
-    _add_stop_strings(config, inputs)
-    loop = _Loop(picker, synced, inputs.pop("streamer", None))
-    if config.num_return_sequences > 1 and not internals.repeats_inputs_its_own_way(root):
-        loop.unrepeatable = media.not_one_for_each_row(root, inputs)
-    with (
-        torch.no_grad(),
-        wrappers.evaluating(model),
-        wrappers.as_prepared(model),
-        float32_head(root),
-    ):
-        sequences = wrappers.generate(
-            model, generation_config=config, custom_generate=loop.decode, **inputs
-        )
-    wrappers.reshard(model)
-    return sequences, loop.padding
-
-
-def _add_stop_strings(config: Any, keywords: dict[str, Any]) -> None:
-    """`generate` loses the tokenizer when it is given a decoding function."""
-    tokenizer = keywords.pop("tokenizer", None)
-    if not config.stop_strings:
-        return
-    if tokenizer is None:
-        raise ValueError(f"stop_strings is {config.stop_strings!r}, so pass tokenizer= as well.")
-    criterion = StopStringCriteria(tokenizer, config.stop_strings)
-    keywords["stopping_criteria"] = [*(keywords.get("stopping_criteria") or ()), criterion]
-    config.stop_strings = None
-
-
-class _Stops(StoppingCriteriaList):
-    def __init__(self, criteria: Any, picker: Picker) -> None:
-        super().__init__(criteria)
-        self.picker = picker
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        ended_B = super().__call__(*args, **kwargs)
-        self.picker.retire(ended_B)
-        return ended_B
-
-
-class _Loop:
-    """Runs transformers' own loop, but lets the picker see the logits first."""
-
-    def __init__(self, picker: Picker, synced: bool, streamer: Any) -> None:
-        self.picker, self.streamer = picker, streamer
-        self.synced = synced  # ranks that share weights must all take the same number of steps
-        self.unrepeatable: list[str] = []
-        self.padding = 0
-
-    def decode(
-        self,
-        model: Any,
-        input_ids: Tensor,
-        logits_processor: Any,
-        stopping_criteria: Any,
-        generation_config: Any,
-        **model_kwargs: Any,
-    ) -> Tensor:
-        # Images that `generate` encodes beforehand are gone by now, and were repeated rightly.
-        for name in filter(model_kwargs.__contains__, self.unrepeatable):
-            raise ValueError(
-                f"{name} doesn't have one entry for each prompt, so num_return_sequences would "
-                "give rows each other's. Repeat the prompts before you call the processor."
-            )
-        self.padding = internals.padding_token(generation_config)
-        generation_config.do_sample = False  # the picker leaves one token to choose from
-        if self.streamer is not None:
-            self.streamer.put(input_ids.cpu())
-        return internals.sampling_loop(
-            model,
-            input_ids,
-            logits_processor=LogitsProcessorList([partial(self.picker.pick, logits_processor)]),
-            stopping_criteria=_Stops(stopping_criteria, self.picker),
-            generation_config=generation_config,
-            synced_gpus=self.synced,
-            streamer=self.streamer,
-            **model_kwargs,
-        )
+@contextmanager
+def _progress_bar(picker: Picker) -> Iterator[None]:
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True)) as bar:
+        task = bar.add_task("Sampling", total=len(picker.live_B))
+        picker.on_finished = lambda count: bar.update(task, completed=count)
+        yield

@@ -12,10 +12,10 @@ from transformers.utils import output_capturing
 from attnpin.dispatch.environment import warn_once
 from attnpin.distributed.agreement import check_same_call
 from attnpin.distributed.pins import policy_of
-from attnpin.distributed.wrappers import as_prepared, gathered
+from attnpin.distributed.wrappers import as_prepared, gathered, is_compiled
 from attnpin.hf.entries import LAST_HIDDEN
 from attnpin.ops.logprobs import Temperature, check_sampling_mask, logprobs, temperature_for
-from attnpin.rl import media, settings
+from attnpin.rl import flat, media, settings
 from attnpin.rl.head import Head
 from attnpin.rl.inputs import (
     as_boolean,
@@ -33,6 +33,7 @@ Measure = Callable[..., Tensor]
 # Each chunk reads the head's weight and writes its gradient, so smaller ones would cost time.
 CHUNK_TOKENS = 256
 
+_TEXT_ALONE = {"input_ids", "attention_mask", "use_cache", "return_dict", "output_router_logits"}
 _OWN_ARGUMENTS = (
     *("inputs_embeds", "position_ids", "labels", "logits_to_keep", "return_dict"),
     *("use_cache", "cache", "past_key_values"),
@@ -144,9 +145,11 @@ def measure_tokens(
     rows_R, slots_R = scored_BS.nonzero(as_tuple=True)
     targets = [x[rows_R.to(x.device), slots_R.to(x.device)] for x in (ids_BS, *per_token)]
     inputs, order_B = _inputs(root, ids_BS, real_BS, keywords)
-    forward = partial(model, **inputs)
     # Counted from the end, because prompt tuning puts tokens of its own in front.
     sources = order_B.argsort()[rows_R], ranks_BS[rows_R, slots_R] - 1 - ids_BS.shape[1]
+    if inputs.keys() <= _TEXT_ALONE and not is_compiled(model) and flat.objection(model) is None:
+        inputs, sources = _packed(root, inputs, sources)
+    forward = partial(model, **inputs)
     with float32_head(root):
         found = _in_chunks(model, root, forward, sources, targets, measure)
         values_RM, output = found or _at_once(root, forward, sources, targets, measure)
@@ -181,6 +184,25 @@ def _inputs(
     inputs = media.moved(inputs, columns_BS, real_BS)
     media.check_placeholders(root, inputs)
     return inputs, order_B
+
+
+def _packed(
+    root: Any, inputs: dict[str, Any], sources: tuple[Tensor, Tensor]
+) -> tuple[dict[str, Any], tuple[Tensor, Tensor]]:
+    """The same as one row with no padding, and no token past the last that is needed."""
+    (rows_R, from_end_R), (batch, length) = sources, inputs["input_ids"].shape
+    slots_R = from_end_R + length
+    lengths_B = slots_R.new_zeros(batch).scatter_reduce(0, rows_R, slots_R + 1, "amax")
+    if inputs.get("output_router_logits"):  # whose loss counts every token
+        lengths_B = inputs["attention_mask"].sum(1)
+    lengths_B[0] += not lengths_B.any()  # other ranks may be waiting for this pass
+    slots_BS = torch.arange(length, device=slots_R.device).expand(batch, -1)
+    kept_BS = slots_BS < lengths_B[:, None]
+    packed = {name: x for name, x in inputs.items() if name != "attention_mask"}
+    packed["input_ids"] = inputs["input_ids"][kept_BS][None]
+    packed["position_ids"] = slots_BS[kept_BS][None] + flat.first_position(root)
+    starts_B = lengths_B.cumsum(0) - lengths_B - lengths_B.sum()
+    return packed, (torch.zeros_like(rows_R), starts_B[rows_R] + slots_R)
 
 
 def _asking_for_hidden(root: Any) -> dict[str, Any]:

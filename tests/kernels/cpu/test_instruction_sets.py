@@ -88,10 +88,10 @@ def test_wide_heads_have_the_same_bits_on_each(on_each_instruction_set, head_dim
 @pytest.mark.parametrize("given_as", ["portable", " 'Portable' "])
 def test_the_variable_picks_the_instruction_set(monkeypatch, given_as):
     monkeypatch.setenv("ATTNPIN_CPU_ISA", given_as)
-    assert core.kernels.__wrapped__().name == "portable"
+    assert core._chosen.__wrapped__().name == "portable"
 
 
 def test_an_instruction_set_that_cannot_run_is_refused(monkeypatch):
     monkeypatch.setenv("ATTNPIN_CPU_ISA", "sse9")
     with pytest.raises(ValueError, match=r"ATTNPIN_CPU_ISA is 'sse9'.*Use one of .*portable"):
-        core.kernels.__wrapped__()
+        core._chosen.__wrapped__()

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnpin.kernels.recording import recorder
+
 ISA_VARIABLE = "ATTNPIN_CPU_ISA"
 
 # The order of DType in csrc/tensor.h.
@@ -34,8 +36,12 @@ def instruction_sets() -> dict[str, Any]:
     return {each.name: each for each in _SETS}
 
 
-@functools.cache
 def kernels() -> Any:
+    return recorder.core or _chosen()
+
+
+@functools.cache
+def _chosen() -> Any:
     """The build in use. The variable is read once, at the first call that succeeds."""
     if LOAD_ERROR:
         raise ImportError(f"{LOAD_ERROR}. To mend it, {LOAD_REMEDY}.")

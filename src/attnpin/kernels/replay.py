@@ -1,0 +1,197 @@
+"""Run a function's kernels again, on the same memory, without the Python that called them.
+
+On CUDA that is a graph. On a CPU it is a list of calls, each bound to its inputs and its output.
+The caller must know that the function's path through its code depends on no state that changes.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from attnpin.kernels.cpu.core import kernels
+from attnpin.kernels.recording import recorder
+from attnpin.records.torch_internals import TorchDispatchMode, dispatch_modes_open, writes_in_place
+
+Replay = Callable[[], Tensor]
+
+# A recording keeps every intermediate result. Past this, the Python that it saves is not the cost.
+_MOST_BYTES = 2**30
+_aten = torch.ops.aten
+_ALLOCATING = {_aten.empty.memory_format, _aten.new_empty.default, _aten.empty_like.default}
+_COPYING = {_aten.clone.default, _aten._to_copy.default}
+_WITH_OUT: dict[Any, Callable[..., Tensor]] = {
+    _aten.add.Tensor: torch.add,
+    _aten.sub.Tensor: torch.sub,
+    _aten.mul.Tensor: torch.mul,
+    _aten.neg.default: torch.neg,
+    _aten.cat.default: torch.cat,
+}
+_READING = frozenset({"tolist", "numpy", "__array__", "__dlpack__"})
+
+
+def record(function: Replay, device: torch.device) -> tuple[Tensor, Replay | None]:
+    """Call `function` once, and give its result and a replay, unless it reads values on the host.
+
+    Each replay overwrites the result of the one before. Gradients must be off.
+    """
+    if dispatch_modes_open():  # whoever is observing would miss the replays
+        return function(), None
+    if device.type == "cuda":
+        return _record_graph(function, device)
+    tape = _Tape()
+    recorder.core = _Core(kernels(), tape)
+    try:
+        with _Reads(tape), tape:
+            result = function()
+    finally:
+        recorder.core = None
+    return result, partial(_play, tape.calls, tape.kept, result) if tape.whole else None
+
+
+def _record_graph(function: Replay, device: torch.device) -> tuple[Tensor, Replay | None]:
+    """The first call compiles the kernels, and shows whether a capture would fail."""
+    tape = _Tape()
+    with _Reads(tape), tape:
+        first = function()
+    if not tape.whole:
+        return first, None
+    del tape
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device), torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        result = function()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return result
+
+    return first, replay
+
+
+def _play(calls: list[Callable[[], object]], kept: list[Tensor], result: Tensor) -> Tensor:
+    with torch.inference_mode(), torch.autocast("cpu", enabled=False):
+        for call in calls:
+            call()
+    return result
+
+
+class _Tape(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Callable[[], object]] = []
+        self.kept: list[Tensor] = []  # the core holds bare pointers to these
+        self.bytes = 0
+        self.constants: set[int] = set()  # the memory that every replay would fill alike
+        self.whole = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view and func is not _aten.lift_fresh.default:
+            return func(*args, **kwargs)
+        core, recorder.core = recorder.core, None
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            recorder.core = core
+        if self.whole:
+            result = self._note(func, args, kwargs, result)
+        return result
+
+    def _note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
+        given, made = _tensors((args, tuple(kwargs.values()))), _tensors(result)
+        if func in _ALLOCATING:
+            self._keep(made)
+            return result
+        if func is _aten.lift_fresh.default:  # a literal, which later code may write to
+            result = args[0].clone()
+            given, made, func = [], [result], _aten.clone.default
+        sources = {_memory(x) for x in given}
+        constant = sources <= self.constants
+        if (not constant and _depends_on_values(func, args)) or torch.Tag.inplace_view in func.tags:
+            self.whole = False
+        elif writes_in_place(func):
+            self.calls.append(partial(func, *args, **kwargs))
+            self.constants -= set() if constant else sources
+        elif made and not all(_memory(x) in sources for x in made):
+            self.calls.append(_writing_to(made, func, args, kwargs))
+            self.constants |= {_memory(x) for x in made} if constant else set()
+            self._keep(made)
+        return result
+
+    def _keep(self, made: list[Tensor]) -> None:
+        self.kept += made
+        self.bytes += sum(x.nbytes for x in made)
+        if self.bytes > _MOST_BYTES:
+            self.whole = False
+            self.calls.clear()
+            self.kept.clear()
+
+
+class _Reads(TorchFunctionMode):
+    """These reach a tensor's values without passing through the dispatcher."""
+
+    def __init__(self, tape: _Tape) -> None:
+        super().__init__()
+        self.tape = tape
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ in _READING and _memory(args[0]) not in self.tape.constants:
+            self.tape.whole = False
+        return func(*args, **(kwargs or {}))
+
+
+class _Core:
+    def __init__(self, core: Any, tape: _Tape) -> None:
+        self._core, self._tape = core, tape
+
+    def __getattr__(self, name: str) -> Callable[..., object]:
+        return partial(self._call, getattr(self._core, name))
+
+    def _call(self, function: Callable[..., object], *args: Any) -> object:
+        self._tape.calls.append(partial(function, *args))
+        if self._tape.constants:  # it may have written to one, such as a result of zeros
+            self._tape.constants -= set(_pointers(args))
+        return function(*args)
+
+
+def _writing_to(made: list[Tensor], func: Any, args: Any, kwargs: Any) -> Callable[[], object]:
+    if func in _COPYING:
+        return partial(made[0].copy_, args[0])
+    if func in _WITH_OUT:
+        return partial(_WITH_OUT[func], *args, **kwargs, out=made[0])
+    return partial(_copy_results, made, partial(func, *args, **kwargs))
+
+
+def _copy_results(made: list[Tensor], call: Callable[[], object]) -> None:
+    for old, new in zip(made, _tensors(call()), strict=True):
+        old.copy_(new)
+
+
+def _depends_on_values(func: Any, args: Any) -> bool:
+    """Whether the result, or its shape, tells the host something of the inputs' values."""
+    if func is _aten.index.Tensor:
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.isdisjoint(
+        func.tags
+    )
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    return [x for item in value for x in _tensors(item)] if isinstance(value, (tuple, list)) else []
+
+
+def _pointers(args: Any) -> list[int]:
+    """Those of the core's views, which are tuples that begin with one."""
+    nested = [arg for arg in args if isinstance(arg, tuple) and arg]
+    return [arg[0] for arg in nested if isinstance(arg[0], int)] + [
+        pointer for arg in nested if not isinstance(arg[0], int) for pointer in _pointers(arg)
+    ]
+
+
+def _memory(x: Tensor) -> int:
+    return x.untyped_storage().data_ptr()
