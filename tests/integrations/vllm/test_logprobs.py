@@ -1,3 +1,5 @@
+import traceback
+
 import pytest
 import torch
 from support.engines import (
@@ -151,6 +153,44 @@ def test_a_float32_head(tmp_path, tied):
         assert not is_exact(llm, model)
         model.lm_head.float()
         assert is_exact(llm, model)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
+@isolated
+def test_a_step_is_fit_for_a_cuda_graph(tmp_path, family):
+    """It reads no value on the host, and padding as vLLM's graphs add it changes nothing."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from vllm.forward_context import get_forward_context
+
+    class Reads(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
+                caller = next(f for f in traceback.extract_stack()[-2::-1] if "/torch/" not in f[0])
+                reads.add(caller.name if caller.filename == __file__ else str(caller))
+            return func(*args, **kwargs or {})
+
+    def watch(wrapper):
+        def forward(input_ids, positions, **_):
+            steps = get_forward_context().attn_metadata
+            for name, step in steps.items():
+                steps[name] = step._replace(
+                    tokens=step.tokens + 2,
+                    boundaries=torch.cat([step.boundaries, step.boundaries[-1:].repeat(2)]),
+                    lengths_N=pad(step.lengths_N, (0, 2)),
+                    pages_NP=pad(step.pages_NP, (0, 0, 0, 2)),
+                    slots_T=pad(step.slots_T, (0, 2), value=-1),
+                )
+            with Reads():
+                int(positions[0])  # the control
+                return stock(pad(input_ids, (0, 2)), pad(positions, (0, 2)))[:-2]
+
+        stock, wrapper.forward = wrapper.forward, forward
+
+    model, reads, pad = trainers(tmp_path, family), set(), torch.nn.functional.pad
+    with engine(tmp_path) as llm:
+        llm.apply_model(watch)
+        assert is_exact(llm, model)
+    assert reads == {"forward"}, reads
 
 
 @isolated

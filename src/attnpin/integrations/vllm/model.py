@@ -27,7 +27,7 @@ def _hidden(model: Any, engine: Any, ids_T: Tensor, positions_T: Tensor) -> Tens
         input_ids=ids_T[None].long(),
         position_ids=positions_T[None],
         use_cache=False,
-        **{KEYWORD: Layout(engine=engine)},
+        **{KEYWORD: Layout(engine=engine, ranks_BS=positions_T[None])},
     )
     return output[0][0]
 
