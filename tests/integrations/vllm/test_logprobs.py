@@ -119,6 +119,7 @@ def test_the_mode_is_honoured_for_alternatives_too(tmp_path, mode):
         expected = attnpin.logprobs(logits.expand(len(tokens), -1), tokens, temperature=temperature)
         values = torch.tensor([entry.logprob for entry in found.values()])
         assert torch.equal(values, logits[tokens] if mode == "raw_logits" else expected)
+        assert found[int(tokens[0])].rank == (logits >= logits[tokens[0]]).sum()
 
 
 @isolated

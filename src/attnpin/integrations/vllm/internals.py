@@ -112,12 +112,14 @@ def supply_cpu_operators(operators: ModuleType) -> None:
     from vllm import _cpu_ops
     from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+    from vllm.v1.worker.cpu import logprob
 
     def truncate(logits_RV: Tensor, k_R: Tensor | None, p_R: Tensor | None, **_: Any) -> Tensor:
         return apply_top_k_top_p_pytorch(logits_RV, k_R, p_R)
 
     for name in operators.__all__:
         replace(_cpu_ops, f"{name}_cpu", getattr(operators, name))
+    replace(logprob, "_compute_token_ranks", operators.token_ranks)
     for name in _LOGPROB_MODULES:  # vLLM's Triton kernel for this fails in the interpreter
         replace(import_module(name), "apply_top_k_top_p", truncate)
     replace(FixFunctionalizationPass, "__call__", lambda *_: None)  # it looks for CUDA operators

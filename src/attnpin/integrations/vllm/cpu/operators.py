@@ -6,6 +6,7 @@ have one for every request that it can hold. With no speculation, a sequence has
 
 import hashlib
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,6 +21,7 @@ __all__ = [
     "prepare_pos_seq_lens",
     "prepare_prefill_inputs",
 ]
+_BLOCK = 64
 
 
 def _tokens(rows_N: Tensor, boundaries: Tensor) -> tuple[Tensor, Tensor]:
@@ -167,17 +169,35 @@ def gumbel_sample(
 ) -> Tensor:
     """Draws from logits that are tempered already. A seed and a position fix the draw.
 
-    One uniform number a row gives the distribution that Gumbel noise on every logit would.
+    Drawing a block of the vocabulary, and then a token in it, gives the distribution that Gumbel
+    noise on every logit would, at a small part of the cost.
     """
     pairs = zip(seeds[rows_N].tolist(), positions_N.tolist(), strict=True)
-    uniforms_N1 = torch.tensor([[_uniform(*pair)] for pair in pairs], dtype=torch.float64)
-    totals_NV = logits_NV.softmax(-1, dtype=torch.float32).cumsum(-1, dtype=torch.float64)
-    drawn_N = torch.searchsorted(totals_NV, uniforms_N1 * totals_NV[:, -1:], right=True)[:, 0]
+    uniforms_N2 = torch.tensor([_uniforms(*pair) for pair in pairs], dtype=torch.float64)
+    count, size = logits_NV.shape
+    weights_NV = torch.full((count, size + -size % _BLOCK), -torch.inf)
+    weights_NV[:, :size] = logits_NV
+    weights_NBK = weights_NV.sub_(weights_NV.amax(1, keepdim=True)).exp_().view(count, -1, _BLOCK)
+    blocks_N = _pick(weights_NBK.sum(2), uniforms_N2[:, :1])
+    within_N = _pick(weights_NBK[torch.arange(count), blocks_N], uniforms_N2[:, 1:])
+    drawn_N = (blocks_N * _BLOCK + within_N).clamp(max=size - 1)
     if (greedy_N := temperatures[rows_N] == 0).any():
         drawn_N[greedy_N] = logits_NV[greedy_N].argmax(-1)
-    return drawn_N.clamp(max=logits_NV.shape[1] - 1)  # a row of NaNs finds nothing
+    return drawn_N
 
 
-def _uniform(seed: int, position: int) -> float:
-    digest = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=6).digest()
-    return int.from_bytes(digest) / 2**48
+def _pick(weights_NK: Tensor, uniforms_N1: Tensor) -> Tensor:
+    totals_NK = weights_NK.cumsum(1, dtype=torch.float64)
+    found_N1 = torch.searchsorted(totals_NK, uniforms_N1 * totals_NK[:, -1:], right=True)
+    return found_N1[:, 0].clamp(max=weights_NK.shape[1] - 1)  # a row of NaNs finds nothing
+
+
+def _uniforms(seed: int, position: int) -> list[float]:
+    digest = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=12).digest()
+    return [int.from_bytes(half) / 2**48 for half in (digest[:6], digest[6:])]
+
+
+def token_ranks(logits_NV: Tensor, tokens_N: Tensor) -> Tensor:
+    """vLLM's own takes five times as long, and starts Dynamo."""
+    rows = zip(logits_NV.float().numpy(), tokens_N.tolist(), strict=True)
+    return torch.tensor([np.count_nonzero(row >= row[token]) for row, token in rows])
