@@ -6,16 +6,17 @@
 With no GPU, vLLM runs on the CPU. Every step's importance ratio is exactly 1.
 """
 
+import logging
 import os
 
-# All are read when vLLM is imported, which importing TRL does. Only the first is needed.
-os.environ["ATTNPIN_VLLM"] = "1"
+os.environ["ATTNPIN_VLLM"] = "1"  # before vLLM is imported, which importing TRL does
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
-import grpo_lora
-
 if __name__ == "__main__":
+    logging.getLogger("vllm").setLevel(logging.ERROR)  # for what it logs while it is imported
+    import grpo_lora
+
     grpo_lora.main(
         dtype="auto",  # the checkpoint's, which is what TRL gives a colocated engine
         use_vllm=True,

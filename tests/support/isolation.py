@@ -55,6 +55,11 @@ def _start(runner):
     _start.cache = tempfile.TemporaryDirectory()
     os.environ.update(VARIABLES | RUNNERS[runner], VLLM_CACHE_ROOT=_start.cache.name)
     gc.collect = lambda *_: 0  # vLLM calls it so often that it would take most of the time
+    import vllm.platforms  # noqa: F401
+
+    from attnpin.integrations.vllm.cpu import platform
+
+    platform._CACHE_BYTES = 2**22  # for the engines that TRL starts
 
 
 def _run(path, name, arguments):

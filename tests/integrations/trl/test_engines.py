@@ -1,4 +1,5 @@
 import contextlib
+import os
 import socket
 import subprocess
 import sys
@@ -106,14 +107,13 @@ def test_a_servers_communicator_gets_the_adapters_unmerged(tmp_path):
 
 @contextlib.contextmanager
 def server(folder):
-    import os
-
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder)]
     command += f"--host 127.0.0.1 --port {port} --max-model-len 32 --enable-scale-out".split()
     command += ["--logprobs-mode", "processed_logprobs", "--return-sampling-mask"]
+    command += ["--kv-cache-memory-bytes", str(2**22)]
     variables = os.environ | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
     url = f"http://127.0.0.1:{port}"
     with subprocess.Popen(command, env=variables) as process:

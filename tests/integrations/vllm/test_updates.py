@@ -2,9 +2,11 @@ import copy
 
 import pytest
 import torch
+import transformers
 from support.engines import engine, is_exact, loaded, params, prompts, saved, trainers
+from support.hybrids import hybrid
 from support.isolation import isolated
-from support.models import INVARIANT, pinned, with_lora
+from support.models import INVARIANT, pinned, tiny, with_lora
 
 import attnpin
 from attnpin.integrations.vllm import update_weights
@@ -82,6 +84,24 @@ def test_the_engine_follows_the_trainers_autocast_head_and_tables(tmp_path):
         assert is_exact(llm, model)
         model.lm_head.float()
         update_weights(llm, model)
+        assert is_exact(llm, model)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+@isolated
+def test_a_vision_model_serves_text(tmp_path, family):
+    text = (hybrid if family == "qwen3_5" else tiny)(f"{family}_text").config
+    tower = {"hidden_size": 16, "intermediate_size": 16, "image_size": 4, "patch_size": 2}
+    tower |= {"num_hidden_layers": 1, "num_attention_heads": 1, "depth": 1, "num_heads": 1}
+    config = transformers.AutoConfig.for_model(
+        family, text_config=text.to_dict(), vision_config=tower | {"out_hidden_size": 72}
+    )
+    auto = transformers.AutoModelForImageTextToText
+    auto.from_config(config).save_pretrained(tmp_path)
+    model = attnpin.pin(auto.from_pretrained(tmp_path), INVARIANT)
+    with engine(tmp_path) as llm:
+        assert is_exact(llm, model)
+        update_weights(llm, model := with_lora(train(model)))
         assert is_exact(llm, model)
 
 

@@ -13,6 +13,13 @@ from attnpin.integrations.vllm.clients import Client, client_for
 from attnpin.integrations.vllm.manifest import adapter_of
 from attnpin.integrations.vllm.sending import Update
 
+_CONSTRAINTS = (
+    "structured_outputs_regex",
+    "structured_outputs",
+    "min_tokens",
+    "bad_words",
+    "allowed_token_ids",
+)
 _HOW_TO_CAST = (
     " In TRL, model_init_kwargs={'dtype': ...} sets the model's dtype and bf16=False turns "
     "autocast off. A colocated engine takes the checkpoint's dtype, and a server its --dtype."
@@ -54,7 +61,7 @@ class EngineSampler:
     def install(self) -> None:
         generation = self.generation
         generation.logprobs = 0  # the sampled token's, which RLOO doesn't ask for
-        generation.return_sampling_mask = truncates(self.settings) or self._has_grammar()
+        generation.return_sampling_mask = self._rules_out_tokens()
         if self.engine["return_sampling_mask"] and (self.settings["top_k"] or 0) <= 0:
             # vLLM then insists on a top-k, and this one keeps every token.
             vocabulary = unwrap(self.trainer.model).config.get_text_config().vocab_size
@@ -75,9 +82,8 @@ class EngineSampler:
         self.latest = Sample(tokens, [[top[0] for top in row] for row in ranked], candidates)
         return result
 
-    def _has_grammar(self) -> bool:
-        names = ("structured_outputs_regex", "structured_outputs")
-        return any(self.settings.get(name) is not None for name in names)
+    def _rules_out_tokens(self) -> bool:
+        return truncates(self.settings) or any(map(self.settings.get, _CONSTRAINTS))
 
     def _check_sampling(self) -> None:
         if (mode := self.engine["logprobs_mode"]) != "processed_logprobs":
@@ -92,15 +98,15 @@ class EngineSampler:
                     "pass can't apply. Leave it out. (TRL sets logit_bias when processing_class is "
                     "a processor: pass its tokenizer.)"
                 )
-        if truncates(self.settings) and not self.engine["return_sampling_mask"]:
+        if self._rules_out_tokens() and not self.engine["return_sampling_mask"]:
             remedy = (
                 "Start the server with --return-sampling-mask and --enable-scale-out"
                 if self.generation.mode == "server"
                 else "TRL turns that on only in GRPO with vllm_importance_sampling_correction=True"
             )
             raise ValueError(
-                "The trainer samples with top_k, top_p or min_p, but the engine doesn't return "
-                f"each token's candidates (return_sampling_mask). {remedy}."
+                "The trainer rules tokens out, by top_k, top_p or the like, but the engine doesn't "
+                f"return each token's candidates (return_sampling_mask). {remedy}."
             )
 
     def _update(self, adapters_only: bool) -> Update:

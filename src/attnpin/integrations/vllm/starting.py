@@ -1,6 +1,7 @@
 """Start a quiet engine with the plug-in, in this process, for attnpin's own commands."""
 
 import importlib.util
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,6 +31,8 @@ def running_engine(model: str, **settings: Any) -> Iterator[Any]:
     """A `vllm.LLM` that takes and gives token ids."""
     check_installed()
     os.environ.update(_DEFAULTS | dict(os.environ), ATTNPIN_VLLM="1")
+    # vLLM applies this only once an engine is configured, and warns of much before that.
+    logging.getLogger("vllm").setLevel(os.environ["VLLM_LOGGING_LEVEL"].upper())
     from vllm import LLM
 
     llm = LLM(model, skip_tokenizer_init=True, **settings)
