@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, distributed, nn
 
 if TYPE_CHECKING:
-    from attnpin.distributed.groups import Group
     from attnpin.distributed.mesh import Ranks
 
 _SAME_BATCH = (
@@ -33,20 +32,27 @@ def from_first_rank(model: nn.Module, x: Tensor) -> Tensor:
     return shared.to(x.device)
 
 
-def check_same(ranks: "Ranks", values: dict[str, Any], remedy: str) -> None:
+def check_same(
+    ranks: "Ranks", values: dict[str, Any], remedy: str, problem: str | None = None
+) -> None:
+    """A `problem` that any rank has found counts as a disagreement."""
     if ranks.replica is None:
         return
     mine = {name: _described(value) for name, value in sorted(values.items()) if value is not None}
     digest = int(_digest(repr(mine).encode()), 16)
-    digests = _from_each(ranks.replica, digest, ranks.device)
-    odd = len(set(digests)) > 1
+    digests = ranks.replica.collect(-1 if problem else digest, ranks.device)
+    odd = len(set(digests)) > 1 or -1 in digests
     # The other replicas would wait for this one in FSDP2's next collective.
-    odd_replicas = [odd] if ranks.dp is None else _from_each(ranks.dp, odd, ranks.device)
+    odd_replicas = [odd] if ranks.dp is None else ranks.dp.collect(odd, ranks.device)
     if odd:
         everyone: list[Any] = [None] * ranks.replica.size
         group = ranks.replica.process_group
-        distributed.all_gather_object(everyone, (distributed.get_rank(), mine), group=group)
-        raise ValueError("\n".join(["The ranks disagree.", *_differences(dict(everyone)), remedy]))
+        distributed.all_gather_object(
+            everyone, (distributed.get_rank(), mine, problem), group=group
+        )
+        lines = list(dict.fromkeys(f"  {found}" for _, _, found in everyone if found))
+        lines = lines or _differences({rank: report for rank, report, _ in everyone})
+        raise ValueError("\n".join(["The ranks disagree.", *lines, remedy]))
     if any(odd_replicas):
         raise ValueError(f'The ranks of "dp" replica {odd_replicas.index(1)} disagree. {remedy}')
 
@@ -59,10 +65,6 @@ def _ranks_of(model: nn.Module) -> "Ranks | None":
     from attnpin.distributed.mesh import ranks_of  # a build of torch may have no collectives
 
     return ranks_of(model)
-
-
-def _from_each(group: "Group", number: int, device: torch.device) -> list[int]:
-    return group.gather(torch.tensor([int(number)], device=device), 0, [1] * group.size).tolist()
 
 
 def _differences(reports: dict[int, dict[str, str]]) -> list[str]:

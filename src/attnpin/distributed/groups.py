@@ -73,6 +73,9 @@ class Group:
         """Each value from the one rank at which it isn't +0."""
         return _Overlay.apply(x, self)
 
+    def collect(self, number: int, device: torch.device) -> list[int]:
+        return self.gather(torch.tensor([int(number)], device=device), 0, [1] * self.size).tolist()
+
     def broadcast(self, x: Tensor) -> None:
         distributed.broadcast(x, group=self.process_group, group_src=0)
 

@@ -7,10 +7,14 @@ import inspect
 from collections.abc import Callable, Generator
 from typing import Any
 
+import torch
 from torch import nn
-from torch._C import DisableTorchFunction
+
+from attnpin.records.torch_internals import DisableTorchFunction
 
 Steps = Generator[None, None, None]
+
+_eager = torch.compiler.disable(reason="a model split by attnpin.parallelize has no single graph")
 
 
 class Call:
@@ -64,6 +68,7 @@ class _Hooks:
         self.steps, self.names = steps, names
         self.open: tuple[Steps, Call] | None = None
 
+    @_eager
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         if self.open is not None:  # torch calls no hook after a KeyboardInterrupt
             self.after(module, args, None)
@@ -74,6 +79,7 @@ class _Hooks:
         self.open = steps, call
         return tuple(call.args), call.kwargs
 
+    @_eager
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
         """`output` is None if the call raised."""
         if self.open is None:

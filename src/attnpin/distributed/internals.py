@@ -17,6 +17,12 @@ def flattened(mesh: DeviceMesh) -> DeviceMesh:
     return mesh if mesh.ndim == 1 else mesh._flatten()
 
 
+def as_weight(x: Tensor) -> Tensor:
+    """The guard multiplies by a stack of weights, and knows one as an `nn.Parameter`."""
+    x._is_param = True  # type: ignore[attr-defined]
+    return x
+
+
 def keep_through_to_empty(module: nn.Module, buffers: list[str]) -> None:
     """`to_empty` would leave garbage in these buffers, and no checkpoint holds them."""
     vars(module)["_apply"] = partial(_apply_keeping, module, buffers)

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from attnpin.distributed.groups import averaged
+from attnpin.distributed.internals import as_weight
 from attnpin.distributed.mesh import Ranks
 from attnpin.distributed.wrappers import is_unit
+from attnpin.records.torch_internals import DisableTorchFunction
 
 
 class Part(NamedTuple):
@@ -27,6 +29,7 @@ class Part(NamedTuple):
 
 
 WHOLE = Part()
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 Parts = dict[nn.Parameter, Part]
 
 
@@ -65,6 +68,25 @@ def _distributed(own: Tensor, shape: torch.Size, part: Part, ranks: Ranks) -> DT
     return DTensor.from_local(own, mesh, placements, shape=shape, stride=stride)
 
 
+@torch.no_grad()
+def copies_agree(model: nn.Module, ranks: Ranks) -> bool:
+    """Whether ranks that should hold the same values do, by a checksum. All must call this."""
+    sums = dict.fromkeys(ranks.along, 0)
+    for parameter in model.parameters():
+        if isinstance(parameter, DTensor):
+            bits = parameter.to_local().view(_INTEGERS[parameter.element_size()])
+            total = int(bits.sum())
+            for name in sums.keys() - _split_over(parameter):
+                sums[name] = (sums[name] + total) % 2**63
+    found = [ranks.along[name].collect(total, ranks.device) for name, total in sums.items()]
+    return all(len(set(totals)) == 1 for totals in found)
+
+
+def _split_over(parameter: DTensor) -> list[str]:
+    names = parameter.device_mesh.mesh_dim_names or ()
+    return [name for name, p in zip(names, parameter.placements, strict=True) if p.is_shard()]
+
+
 def reads_parameters(module: nn.Module) -> bool:
     return any(holder._parameters for holder in _within_reach(module))
 
@@ -82,12 +104,12 @@ def local_parameters(module: nn.Module, ranks: Ranks, last: bool = False) -> Ite
         for name, parameter in holder._parameters.items()
         if isinstance(parameter, DTensor)
         and parameter.device_mesh == ranks.weights  # or else FSDP2 hasn't gathered it
-        and (holder is module or not any(p.is_shard() for p in parameter.placements))
+        and (holder is module or not _split_over(parameter))
     ]
     try:
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             for table, name, parameter in swapped:
-                table[name] = _local(parameter, ranks, last)  # type: ignore[assignment]
+                table[name] = as_weight(_local(parameter, ranks, last))  # type: ignore[assignment]
         yield
     finally:
         for table, name, parameter in swapped:
@@ -102,9 +124,8 @@ def _local(parameter: DTensor, ranks: Ranks, last: bool) -> Tensor:
     """Each of a replica's ranks computes the whole loss, so each one's gradient counts a share."""
     own = parameter.to_local()
     if not torch.is_grad_enabled():
-        return own
-    names = parameter.device_mesh.mesh_dim_names or ()
-    over = [name for name, p in zip(names, parameter.placements, strict=True) if p.is_shard()]
+        return own.detach()
+    over = _split_over(parameter)
     copies = [] if last else [group for name, group in ranks.along.items() if name not in over]
     counted = [*copies, *(ranks.along[name] for name in over)]
     return averaged(own, copies, math.prod(group.size for group in counted))

@@ -1,17 +1,14 @@
 """Split a transformers model across ranks, without changing a bit of what it computes."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from transformers import PreTrainedModel
 
-from attnpin.distributed.agreement import check_same, check_same_call
-from attnpin.distributed.groups import Group, averaged
+from attnpin.distributed.agreement import check_same
+from attnpin.distributed.groups import Group
 from attnpin.distributed.hooks import Call, Steps, around
 from attnpin.distributed.mesh import MARK, Ranks
 from attnpin.distributed.weights import (
@@ -24,15 +21,16 @@ from attnpin.distributed.weights import (
 from attnpin.distributed.wrappers import unwrap
 from attnpin.hf.parallel import buffers, internals
 from attnpin.hf.parallel.context import split_tokens
-from attnpin.hf.parallel.experts import is_experts, running_own_experts
+from attnpin.hf.parallel.data import shard_over
+from attnpin.hf.parallel.experts import is_experts, split_experts
+from attnpin.hf.parallel.passes import Passes
 from attnpin.hf.parallel.plans import Plan, is_layer
 from attnpin.hf.parallel.refusals import check_model
 from attnpin.hf.parallel.tensor import split_weights
-from attnpin.invariance.refusals import describe
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_KNOWN = "_attnpin_parameters"  # the names of a module's parameters when it was parallelized
+_SAME_MODEL = "Build the same model on every rank."
 
 
 def parallelize(model: Model, mesh: DeviceMesh) -> Model:
@@ -53,7 +51,7 @@ def parallelize(model: Model, mesh: DeviceMesh) -> Model:
     buffers.keep_buffers(computed, ranks.device)
     entries = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     if ranks.replica is not None:
-        passes = _Passes(model, ranks)
+        passes = Passes(model, ranks, [module for module, _ in plan.steps])
         for entry in entries:
             around(entry, passes.entering)
         keep_own_parts(model, plan.parts, ranks)
@@ -62,7 +60,7 @@ def parallelize(model: Model, mesh: DeviceMesh) -> Model:
     for entry in entries:
         vars(entry)[MARK] = ranks
     if ranks.dp is not None:
-        _fully_shard(model, mesh["dp"])
+        shard_over(model, mesh["dp"])
     return model
 
 
@@ -77,7 +75,7 @@ def shard_for_inference(model: nn.Module, process_group: Any) -> dict[str, Part]
     plan = Plan(root)
     if group.size > 1:
         split_weights(plan, root, group)
-        _split_experts(plan, root, group, {"tp": group})
+        split_experts(plan, root, group, {"tp": group})
     named = model.named_parameters(remove_duplicate=False)
     parts = {name: plan.parts.get(parameter, WHOLE) for name, parameter in named}
     keep_own_parts(model, plan.parts, None)
@@ -99,12 +97,12 @@ def _agreed_plan(model: nn.Module, ranks: Ranks) -> tuple[Plan, buffers.Buffers]
     try:
         planned = _plan(model, ranks)
     except Exception as error:  # raising at once would leave the other ranks waiting
-        check_same(ranks, {"the error": str(error)}, "Build the same model on every rank.")
+        check_same(ranks, {"the error": str(error)}, _SAME_MODEL)
         raise
     shapes = [
         (n, p.shape, p.dtype, p.is_meta, p.requires_grad) for n, p in model.named_parameters()
     ]
-    check_same(ranks, {"the parameters": shapes}, "Build the same model on every rank.")
+    check_same(ranks, {"the parameters": shapes}, _SAME_MODEL)
     return planned
 
 
@@ -123,19 +121,9 @@ def _plan(model: nn.Module, ranks: Ranks) -> tuple[Plan, buffers.Buffers]:
         )
     if ranks.experts is not None:
         along = {name: group for name, group in ranks.along.items() if name != "cp"}
-        _split_experts(plan, root, ranks.experts, along)
+        split_experts(plan, root, ranks.experts, along)
     on_meta = any(parameter.is_meta for parameter in model.parameters())
     return plan, buffers.computed_buffers(root) if on_meta else {}
-
-
-def _split_experts(plan: Plan, root: nn.Module, group: Group, along: dict[str, Group]) -> None:
-    for module in filter(is_experts, root.modules()):
-        held = [len(module.get_parameter("down_proj"))]
-        for dimension in along.values():
-            held = [size for outer in held for size in dimension.chunks(outer)]
-        for stack in module.parameters():
-            plan.split(stack, 0, tuple(along), held, group.rank)
-        plan.add(module, partial(running_own_experts, group, held))
 
 
 def _follow(plan: Plan) -> None:
@@ -148,7 +136,6 @@ def _follow(plan: Plan) -> None:
 def _use_local_parameters(model: nn.Module, ranks: Ranks) -> None:
     head = unwrap(model).get_output_embeddings()
     for module in model.modules():
-        vars(module)[_KNOWN] = _parameter_names(module)
         if reads_parameters(module):
             last = module is head and type(head) is nn.Linear
             around(module, partial(_with_local_parameters, ranks, last))
@@ -156,55 +143,5 @@ def _use_local_parameters(model: nn.Module, ranks: Ranks) -> None:
 
 def _with_local_parameters(ranks: Ranks, last: bool, call: Call) -> Steps:
     scope = partial(local_parameters, call.module, ranks, last)
-    with internals.also_when_recomputed(call.module, scope):
+    with internals.also_when_recomputed(call.module, scope) if is_layer(call.module) else scope():
         yield
-
-
-def _parameter_names(module: nn.Module) -> set[str]:
-    return {name for name, parameter in module._parameters.items() if parameter is not None}
-
-
-@dataclass
-class _Passes:
-    """Checks each pass once, wherever it enters the model."""
-
-    model: nn.Module
-    ranks: Ranks
-    inside: bool = False
-
-    def entering(self, call: Call) -> Steps:
-        if self.inside:
-            yield
-            return
-        arguments = call.arguments()
-        modes = {"gradients": torch.is_grad_enabled(), "training": call.module.training}
-        check_same_call(call.module, type(call.module).__name__, **arguments | modes)
-        ids = arguments.get("input_ids")
-        if ids is None or ids.shape[-1] > 1 or torch.is_grad_enabled():  # not while decoding
-            self._check_unchanged()
-        groups = list(self.ranks.along.values())
-        assert self.ranks.replica is not None
-        for name, value in arguments.items():
-            if isinstance(value, Tensor):
-                call[name] = averaged(value, groups, self.ranks.replica.size)
-        self.inside = True
-        try:
-            yield
-        finally:
-            self.inside = False
-
-    def _check_unchanged(self) -> None:
-        for name, module in self.model.named_modules():
-            if _parameter_names(module) - vars(module).get(_KNOWN, set()):
-                raise ValueError(
-                    f"{describe(name, module)} got its parameters after attnpin.parallelize, so "
-                    "they aren't split or kept alike. Add adapters and resize embeddings first."
-                )
-
-
-def _fully_shard(model: Any, mesh: DeviceMesh) -> None:
-    for layer in reversed(list(filter(is_layer, model.modules()))):
-        fully_shard(layer, mesh=mesh)
-    fully_shard(model, mesh=mesh)
-    if model is not unwrap(model) and hasattr(model, "generate"):  # PEFT's goes round its hooks
-        register_fsdp_forward_method(model, "generate")

@@ -5,6 +5,7 @@ the masks and documents that one process would have. Any other layer that keeps 
 too, and runs on all of them. The rest can't, or decoding wouldn't work.
 """
 
+import inspect
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,8 +20,10 @@ from transformers import AttentionInterface
 from attnpin.dispatch.environment import warn_once
 from attnpin.distributed.groups import Group, Sizes
 from attnpin.distributed.hooks import Call, Steps, parameter_names
+from attnpin.hf.internals import attention_name
 from attnpin.hf.parallel import internals
 from attnpin.hf.parallel.plans import Plan, decoder_layers, is_attention
+from attnpin.records.torch_internals import DisableTorchFunction
 
 _NAME = "attnpin_exchange"
 _TOKENS = "attnpin_tokens"  # the keyword that tells each layer how a pass is split
@@ -34,6 +37,7 @@ _REMEDY = 'Use a mesh without "cp".'
 class _Context:
     group: Group
     tokens: Sizes | None = None  # while a layer of a split pass runs
+    in_pass: bool = False  # whether the decoder of a split pass is running
 
     @contextmanager
     def split_as(self, tokens: Sizes | None) -> Iterator[None]:
@@ -47,21 +51,23 @@ class _Context:
 def split_tokens(plan: Plan, root: Any, group: Group) -> None:
     decoder, layers = decoder_layers(root)
     causal = _cache_name(decoder) and not getattr(root.config, "is_encoder_decoder", False)
-    if not (layers and causal and internals.forwards_keywords(decoder)):
-        raise ValueError(
-            f"{type(root).__name__} has no single decoder that passes its keywords on to a list of "
-            f"layers, so its tokens can't be split. {_REMEDY}"
-        )
+    parameters = inspect.signature(type(decoder).forward).parameters.values()
+    if not (layers and causal and any(p.kind == p.VAR_KEYWORD for p in parameters)):
+        raise _refusal(root, "isn't a decoder with one list of layers")
+    within = {decoder, *(module for layer in layers for module in layer.modules())}
+    for module in decoder.modules():
+        if module not in within and _cache_name(module):
+            raise _refusal(module, "keeps a cache outside the decoder's layers")
     AttentionInterface.register(_NAME, _exchanging)
     context = _Context(group)
-    plan.add(decoder, partial(_decoder, group))
+    plan.add(decoder, partial(_decoder, context))
     for layer in layers:
         plan.add(layer, partial(_layer, context, layer is layers[-1]))
-        for module in _token_mixers(layer):
-            plain = is_attention(module) and not any(map(_cache_name, module.children()))
-            if plain:
-                _check_heads(plan.heads.get(module, plan.config.num_attention_heads), group)
-            plan.add(module, partial(_attention if plain else _on_all_tokens, context))
+    for module in dict.fromkeys(found for layer in layers for found in _token_mixers(layer)):
+        plain = is_attention(module) and not any(map(_cache_name, module.children()))
+        if plain:
+            _check_heads(plan.heads.get(module, plan.config.num_attention_heads), group)
+        plan.add(module, partial(_attention if plain else _on_all_tokens, context))
 
 
 def _cache_name(module: nn.Module) -> str | None:
@@ -84,20 +90,29 @@ def _check_heads(heads: int, group: Group) -> None:
         )
 
 
-def _decoder(group: Group, call: Call) -> Steps:
+def _decoder(context: _Context, call: Call) -> Steps:
+    group = context.group
     given = call["inputs_embeds"] if call["input_ids"] is None else call["input_ids"]
     # With one token on a rank, code that expects all of them might broadcast instead of failing.
     if given is None or given.ndim < 2 or given.shape[1] < 2 * group.size or _keeps_cache(call):
         yield
         return
     if call["deepstack_visual_embeds"] is not None:
-        raise ValueError(
-            f"{type(call.module).__name__} adds image features between its layers, by their place "
-            f"in the whole row. {_REMEDY}"
+        warn_once(
+            f"{type(call.module).__name__} adds image features between its layers, so a pass with "
+            'images runs every token on every "cp" rank.'
         )
+        yield
+        return
     call["use_cache"] = False
+    if "logits_to_keep" in call.names:  # or Gemma 4's last layers would pick tokens for themselves
+        call["logits_to_keep"] = 0
     call[_TOKENS] = tokens = tuple(group.balanced(given.shape[1]))
-    yield
+    context.in_pass = True
+    try:
+        yield
+    finally:
+        context.in_pass = False
     call.output = _made_whole(call.output, group, len(given), tokens)
 
 
@@ -136,16 +151,15 @@ def _made_whole(output: Any, group: Group, rows: int, tokens: Sizes) -> Any:
 
 def _layer(context: _Context, is_last: bool, call: Call) -> Steps:
     group, tokens = context.group, call.kwargs.pop(_TOKENS, None)
+    if tokens is None and context.in_pass:
+        raise _refusal(call.module, "isn't handed its decoder's keywords")
     if tokens is not None:
         if call.input.shape[1] == sum(tokens):
             call.input = group.own(call.input, 1, tokens).clone()  # a view would keep them all
         if call["per_layer_input"] is not None:
             call["per_layer_input"] = group.own(call["per_layer_input"], 1, tokens)
         if call.input.shape[1] != tokens[group.rank] or call.input.ndim != 3:
-            raise ValueError(
-                f"{type(call.module).__name__} doesn't take [batch, tokens, width] hidden states, "
-                f"so its tokens can't be split. {_REMEDY}"
-            )
+            raise _refusal(call.module, "doesn't take [batch, tokens, width] hidden states")
     with internals.also_when_recomputed(call.module, partial(context.split_as, tokens)):
         yield
     if tokens is not None and is_last:
@@ -159,7 +173,10 @@ def _with_first(output: Any, change: Any) -> Any:
 def _on_all_tokens(context: _Context, call: Call) -> Steps:
     group, tokens = context.group, context.tokens
     if tokens is not None:
-        call.input = group.gather(call.input, 1, tokens)
+        shape = call.input.shape
+        for name, x in call.arguments().items():
+            if isinstance(x, Tensor) and x.ndim == 3 and x.shape[:2] == shape[:2]:
+                call[name] = group.gather(x, 1, tokens)
     yield
     if tokens is not None:
         call.output = _with_first(call.output, lambda x: group.own(x, 1, tokens).clone())
@@ -176,24 +193,28 @@ class _Exchange:
 
 def _attention(context: _Context, call: Call) -> Steps:
     group, tokens, module = context.group, context.tokens, call.module
-    name = internals.attention_name(module)
-    # transformers' own functions count the heads from the config.
-    if tokens is None or not name.startswith("attnpin"):
+    if tokens is None or not _can_exchange(call):
         yield from _on_all_tokens(context, call)
         return
-    exchange = _Exchange(group, tokens, AttentionInterface()[name], {})
-    for key, value in call.arguments().items():
-        if key in _PER_TOKEN and value is not None:
-            exchange.whole[key] = value
-            call[key] = _own_tokens(value, _PER_TOKEN[key], group, tokens, module)
-        elif isinstance(value, Tensor) and key in call.names[1:] and key != "attention_mask":
-            raise _refusal(module, f"takes a tensor, {key}, whose tokens can't be told apart")
+    whole = {key: call[key] for key in _PER_TOKEN if call[key] is not None}
+    for key, value in whole.items():
+        call[key] = _own_tokens(value, _PER_TOKEN[key], group, tokens, module)
+    exchange = _Exchange(group, tokens, AttentionInterface()[attention_name(module.config)], whole)
     if cache := _cache_name(module):
         call[cache] = _NoCache(module)
     with internals.attending_by(module, _NAME, exchange=exchange):
         yield
     if not exchange.done:
         raise _refusal(module, "didn't look up its attention function in its own config")
+
+
+def _can_exchange(call: Call) -> bool:
+    """transformers' own functions count heads by the config, and any tensor might run by token."""
+    unknown = set(call.names[1:]) - {"attention_mask", *_PER_TOKEN}
+    if any(isinstance(call[name], Tensor) for name in unknown):
+        return False
+    config = getattr(call.module, "config", None)
+    return config is not None and str(attention_name(config)).startswith("attnpin")
 
 
 def _own_tokens(value: Any, dim: int, group: Group, tokens: Sizes, module: nn.Module) -> Any:
@@ -205,7 +226,7 @@ def _own_tokens(value: Any, dim: int, group: Group, tokens: Sizes, module: nn.Mo
 
 
 def _refusal(module: nn.Module, reason: str) -> ValueError:
-    return ValueError(f"{type(module).__name__} {reason}, so they can't be split. {_REMEDY}")
+    return ValueError(f"{type(module).__name__} {reason}, so its tokens can't be split. {_REMEDY}")
 
 
 class _NoCache:
@@ -220,7 +241,7 @@ class _NoCache:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        raise _refusal(self.module, f"needs its cache's {name} to place its tokens")
+        raise _refusal(self.module, f"depends on its cache's {name}")
 
 
 def _exchanging(
@@ -232,7 +253,7 @@ def _exchanging(
     _check_heads(q.shape[1], group)
     if extras.get("position_bias") is not None:
         raise _refusal(module, "biases each pair of tokens")
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         heads, sharing = group.balanced(q.shape[1]), q.shape[1] // k.shape[1]
         # A key head whose queries fall on two ranks goes to both.
         kept = math.gcd(sharing, *heads)

@@ -4,7 +4,7 @@ A replica's ranks hold the same tokens, so each picks out the rows that chose it
 all-to-all sends the results to each token's owner, which adds them as one process would.
 """
 
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from attnpin.distributed.groups import Group, Sizes, owners
 from attnpin.distributed.hooks import Call, Steps
 from attnpin.hf import experts
 from attnpin.hf.parallel import internals
+from attnpin.hf.parallel.plans import Plan
 
 _STACKS = {
     name + suffix for name in ("gate_up_proj", "up_proj", "down_proj") for suffix in ("", "_bias")
@@ -22,12 +23,43 @@ _STACKS = {
 
 def is_experts(module: nn.Module) -> bool:
     """Whether it is one of transformers' stacks of experts, and holds nothing else."""
+    routed = "has_gate" in vars(module) and not vars(module).get("has_post_expert_norm")
+    if not (routed or _runs_every_expert(module)):
+        return False
     names = {name for name, _ in module.named_parameters()}
-    plain = "has_gate" in vars(module) and not vars(module).get("has_post_expert_norm")
-    return plain and "down_proj" in names and names <= _STACKS
+    return "down_proj" in names and names <= _STACKS
 
 
-def running_own_experts(group: Group, held: Sizes, call: Call) -> Steps:
+def split_experts(plan: Plan, root: nn.Module, group: Group, along: dict[str, Group]) -> None:
+    """`group` holds the ranks of all the dimensions in `along`."""
+    for module in filter(is_experts, root.modules()):
+        held = [len(module.get_parameter("down_proj"))]
+        for dimension in along.values():
+            held = [size for outer in held for size in dimension.chunks(outer)]
+        if _runs_every_expert(module) and min(held) == 0:
+            raise ValueError(
+                f"{type(module).__name__} has {sum(held)} experts, which would leave one of "
+                f"{group.size} ranks with none. Use a number of ranks that divides them."
+            )
+        for stack in module.parameters():
+            plan.split(stack, 0, tuple(along), held, group.rank)
+        steps = _running_own_blocks if _runs_every_expert(module) else _running_own_experts
+        plan.add(module, partial(steps, group, held))
+
+
+def _runs_every_expert(module: nn.Module) -> bool:
+    return type(module).forward.__qualname__ == "Llama4TextExperts.forward"
+
+
+def _running_own_blocks(group: Group, held: Sizes, call: Call) -> Steps:
+    """Llama 4 hands over a block of rows for each expert, and adds the results itself."""
+    rows = [len(call.input) // sum(held) * count for count in held]
+    call.input = group.own(call.input, 0, rows)
+    yield
+    call.output = group.gather(call.output, 0, rows)
+
+
+def _running_own_experts(group: Group, held: Sizes, call: Call) -> Steps:
     names = call.names[:3]
     hidden_TD, chosen_TC, weights_TC = (call[name] for name in names)
     tokens, choices = chosen_TC.shape

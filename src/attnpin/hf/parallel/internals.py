@@ -1,4 +1,4 @@
-"""The private names of transformers' and PEFT's that parallelism needs."""
+"""The private names of transformers' that only parallelism needs."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -41,14 +41,6 @@ def attending_by(module: nn.Module, name: str, **more: Any) -> AbstractContextMa
 
 def mixing_by(experts: nn.Module, name: str) -> AbstractContextManager[None]:
     return _configured(experts, _experts_implementation=name)
-
-
-def attention_name(module: Any) -> str:
-    return str(getattr(getattr(module, "config", None), "_attn_implementation", None))
-
-
-def forwards_keywords(model: nn.Module) -> bool:
-    return bool(getattr(model, "_supports_attention_backend", False))
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """What is to be done to a model, worked out in full before anything is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -28,15 +28,21 @@ class Plan:
 
 def decoder_layers(root: Any) -> tuple[Any, list[nn.Module]]:
     """The text decoder, and its layers if they lie in one list."""
-    decoder = root.get_decoder()
+    outer = root.get_decoder()
     lists = [
-        list(child)
-        for child in decoder.children()
+        (module, child)
+        for module in outer.modules()
+        for child in module.children()
         if isinstance(child, nn.ModuleList) and any(map(is_layer, child.modules()))
     ]
     if len(lists) != 1:
-        return decoder, []
-    return decoder, [m for item in lists[0] for m in item.modules() if is_layer(m)]
+        return outer, []
+    return lists[0][0], list(_outermost_layers(lists[0][1]))
+
+
+def _outermost_layers(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield from [child] if is_layer(child) else _outermost_layers(child)
 
 
 def is_layer(module: nn.Module) -> bool:

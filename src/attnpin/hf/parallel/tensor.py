@@ -16,12 +16,14 @@ from transformers.pytorch_utils import Conv1D
 
 from attnpin.distributed import tensor
 from attnpin.distributed.groups import Group
-from attnpin.hf.parallel.plans import Plan, is_attention, is_layer
+from attnpin.hf.parallel.plans import Plan, is_layer
 from attnpin.hf.parallel.tested import SPLIT_HEADS
 from attnpin.invariance.refusals import describe
 
 _TP = ("tp",)
 _COLUMN, _ROW = "colwise", "rowwise"
+_IN_A_BLOCK = {_COLUMN, _ROW, "replicated_with_grad_allreduce", "mla_kv_a_proj", None}
+_WIDTHS = ("v_head_dim", "head_dim", "head_size")  # of a head; an MLP has none
 # For model types whose own plan leaves attention out.
 _ATTENTION = {
     **{f"layers.*.self_attn.{name}": _COLUMN for name in ("q_proj", "k_proj", "v_proj", "sinks")},
@@ -71,7 +73,7 @@ class _Splitter:
             roles = {key: styles.get(f"{pattern}.{key}".lstrip(".")) for key in keys}
             roles = {key: role for key, role in roles.items() if getattr(parent, key) is not None}
             label = describe(f"{prefix}.{name}".strip("."), parent)
-            if trusted and {_COLUMN, _ROW} <= set(roles.values()):
+            if trusted and {_COLUMN, _ROW} <= set(roles.values()) <= _IN_A_BLOCK:
                 self._split_block(label, parent, roles)
             for key, role in roles.items():
                 child = parent._modules.get(key)
@@ -92,10 +94,12 @@ class _Splitter:
         table = getattr(table, "base_layer", table)
         layers = [] if head is None else _projections(head)
         weight = getattr(table, "weight", None)
-        if layers and layers[0].weight is weight and self.uses[weight] == 2 and _is_table(table):
-            self.uses[weight] = 1  # tied, and both split it by its rows
-        if self._split_table(table) or not layers or layers[0].weight is not weight:
-            self._split_alone(head, last=True)
+        if layers and layers[0].weight is weight:  # tied: both split it by its rows, or neither
+            self.uses[weight] -= 1
+            if not (self._can_split(head) and self._split_table(table)):
+                return
+        self._split_table(table)
+        self._split_alone(head, last=True)
 
     def _split_block(self, label: str, parent: Any, roles: dict[str, str | None]) -> None:
         """Columns stay split, as heads or an MLP's units, until a row gathers them."""
@@ -104,7 +108,10 @@ class _Splitter:
         layers = {key: m for key, m in members.items() if isinstance(m, nn.Module)}
         if not all(map(self._can_split, layers.values())):
             return
-        shared = self._split_heads(label, parent, layers, roles) if is_attention(parent) else None
+        shared = None
+        if width := next(filter(None, (getattr(parent, name, None) for name in _WIDTHS)), None):
+            row = next(layer for key, layer in layers.items() if roles[key] == _ROW)
+            shared = self._split_heads(label, parent, _shape(row)[1] // width)
         for key, member in members.items():
             if key not in layers:  # one value for each head
                 self.plan.split(member, 0, _TP, group.chunks(len(member)), group.rank)
@@ -118,16 +125,9 @@ class _Splitter:
                 self.plan.add(member, partial(tensor.sharing_heads, group, sizes, shared))
         self.settled.update(parent.modules())
 
-    def _split_heads(
-        self, label: str, parent: Any, layers: dict[str, Any], roles: dict[str, str | None]
-    ) -> int | None:
+    def _split_heads(self, label: str, parent: Any, heads: int) -> int | None:
         """The number of key heads, if they are fewer than the ranks."""
-        ranks = self.group.size
-        widths = (getattr(parent, name, None) for name in ("v_head_dim", "head_dim", "head_size"))
-        width = next(filter(None, widths))
-        heads = next(_shape(m)[1] for key, m in layers.items() if roles[key] == _ROW) // width
-        sharing = getattr(parent, "num_key_value_groups", 1)
-        keys = heads // sharing
+        ranks, keys = self.group.size, heads // getattr(parent, "num_key_value_groups", 1)
         if heads % ranks or (keys % ranks and ranks % keys):
             fit = [n for n in range(1, heads + 1) if not (heads % n or (keys % n and n % keys))]
             raise ValueError(
@@ -162,7 +162,7 @@ class _Splitter:
 
     def _split_table(self, table: Any) -> bool:
         if table in self.settled or not _is_table(table) or self.uses[table.weight] > 1:
-            return table in self.settled
+            return False
         sizes = self.group.chunks(len(table.weight))
         if min(sizes) == 0:
             return False
