@@ -1,11 +1,14 @@
 import copy
 import json
+from types import SimpleNamespace
 
 import pytest
 import spmd_types
 import torch
 from spmd_types.checker import typecheck
 from spmd_types.runtime import get_partition_spec
+from support import titan
+from support.models import INVARIANT
 from support.oracle import oracle
 from torch.nn.attention import current_flash_attention_impl
 from torchtitan.config.override import OverrideConfig, apply_overrides
@@ -17,7 +20,7 @@ from torchtitan.models.common.attention import (
 
 import attnpin
 from attnpin.integrations import torchtitan
-from attnpin.integrations.torchtitan import PinConverter, PinnedAttention
+from attnpin.integrations.torchtitan import PinConverter, PinnedAttention, pinned_spec
 
 # Two rows of packed documents.
 POSITIONS = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in ((7, 12), (3, 9, 7))])
@@ -74,6 +77,38 @@ def test_a_debug_model_trains(family):
     assert loss_of(model)[0] < found[0]
     assert current_flash_attention_impl() == flash
     attnpin.check_ranks(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("family", ["llama3", "qwen3"])
+def test_a_whole_model_is_invariant(family, dtype):
+    model = titan.built(pinned_spec(titan.spec_of(family), INVARIANT))
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    documents = titan.DOCUMENTS
+    rows, prefix = (documents[:2], documents[2:]), [documents[1][:1]]
+    stock = titan.logits_of(model, *rows)
+    if dtype == torch.float32:  # with only its attention pinned, it isn't
+        assert not torch.equal(stock[7:8], titan.logits_of(model, prefix))
+    found = titan.logits_of(attnpin.pin(model, INVARIANT), *rows)
+    assert torch.equal(found, titan.one_at_a_time(model, documents))
+    assert torch.equal(found[7:8], titan.logits_of(model, prefix))
+    rounding = 1e-5 if dtype == torch.float32 else 0.03
+    assert (found - stock).abs().max() <= rounding * stock.abs().max()
+
+
+@pytest.mark.slow
+def test_what_cannot_be_invariant_is_refused():
+    spec = pinned_spec(titan.spec_of("llama3"), INVARIANT)
+    with pytest.raises(attnpin.InvarianceError, match="tp degree"):
+        spec.parallelize_fn(None, parallel_dims=SimpleNamespace(tp=2, cp=1, ep=1))
+    whole, backend = SimpleNamespace(tp=1, cp=1, ep=1), SimpleNamespace(spmd_backend="full_dtensor")
+    with pytest.raises(attnpin.InvarianceError, match="full_dtensor"):
+        spec.parallelize_fn(None, parallel_dims=whole, parallelism=backend)
+    experts = titan.built(pinned_spec(titan.spec_of("qwen3", "debugmodel_moe"), INVARIANT))
+    with pytest.raises(attnpin.InvarianceError, match="moe"):
+        titan.logits_of(attnpin.pin(experts, INVARIANT), titan.DOCUMENTS)
 
 
 def qkv():

@@ -1,7 +1,9 @@
-"""An inner attention for torchtitan's models."""
+"""Pin torchtitan's models: their attention alone, or all of them."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -21,10 +23,12 @@ except ImportError as error:
     ) from error
 
 from attnpin.dispatch.api import Attention
-from attnpin.dispatch.environment import as_policy
+from attnpin.dispatch.environment import as_policy, resolve
+from attnpin.pinning import pin
+from attnpin.records.errors import InvarianceError
 from attnpin.records.policy import Policy
 
-__all__ = ["PinConverter", "PinnedAttention", "pinned"]
+__all__ = ["PinConverter", "PinnedAttention", "pinned", "pinned_spec"]
 
 _Policy = Policy | str | list[str] | None
 
@@ -46,13 +50,10 @@ class PinnedAttention(Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        policy = as_policy(config.policy)
-        if is_in_batch_invariant_mode() and policy.invariant is None:
-            policy = replace(policy, invariant=True)
         left, right = config.window_size
         causal = right == 0
         window = None if left == -1 and right in (-1, 0) else (left, right)
-        self.attention = _Attention(policy, causal=causal, window_size=window)
+        self.attention = _Attention(_completed(config.policy), causal=causal, window_size=window)
 
     # Tensor parallelism finds these three arguments by name. L is the length and N the heads.
     def forward(
@@ -114,6 +115,35 @@ class PinConverter(ModelConfigConverter):
 def pinned(config: Any, **policy: Any) -> PinnedAttention.Config:
     """For `--override.imports attnpin.integrations.torchtitan.pinned`. Takes `Policy`'s fields."""
     return derive(config, PinnedAttention.Config, policy=Policy(**policy))
+
+
+def pinned_spec(spec: Any, policy: _Policy = None) -> Any:
+    """A copy of a `ModelSpec` whose whole model the trainer pins, once it has sharded it."""
+    model = PinConverter.Config(policy=policy).build().convert(copy.deepcopy(spec.model))
+    return replace(spec, model=model, parallelize_fn=partial(_pinning, spec.parallelize_fn, policy))
+
+
+def _pinning(parallelize: Callable[..., Any], policy: _Policy, model: Any, **settings: Any) -> Any:
+    resolved = resolve(_completed(policy))
+    for name in ("tp", "cp", "ep"):
+        if resolved.invariant and getattr(settings["parallel_dims"], name) > 1:
+            raise InvarianceError(
+                f"torchtitan's {name} degree is above 1, and its sums then cross ranks. Use data "
+                "parallelism alone, or a transformers model with attnpin.parallelize."
+            )
+    if resolved.invariant and settings["parallelism"].spmd_backend == "full_dtensor":
+        raise InvarianceError(
+            "spmd_backend 'full_dtensor' computes on DTensors, which the invariant operators don't "
+            "take. Use 'partial_dtensor'."
+        )
+    return pin(parallelize(model, **settings), resolved)
+
+
+def _completed(given: _Policy) -> Policy:
+    policy = as_policy(given)
+    if is_in_batch_invariant_mode() and policy.invariant is None:
+        return replace(policy, invariant=True)
+    return policy
 
 
 def _check(masks: Any, others: dict[str, Any]) -> None:
