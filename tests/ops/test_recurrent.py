@@ -80,6 +80,21 @@ def test_a_pool_of_states_is_updated_in_place(kind, lay_out):
         recurrences.assert_a_pool_is_served(case(kind, torch.bfloat16), 9, lay_out)
 
 
+def test_a_pool_that_needs_gradients_goes_through_copies():
+    given = case("delta rule", batch=1, length=5)
+
+    def pooled(*tokens, state, slots=(-1, 0), ends=(0, 0, 5)):
+        pool = ops.StatePool(state.clone(), torch.tensor(slots))
+        return given.ours(*tokens, state=pool, cu_seqlens=torch.tensor(ends)), pool.states
+
+    found = recurrences.results(pooled, *given.tokens, given.state)
+    assert_all_same({"pooled": found, "plain": our_results(given)})
+    state = given.state.requires_grad_()
+    assert torch.equal(pooled(*given.tokens, state=state, ends=(0, 0, 0))[1], state)
+    with pytest.raises(RuntimeError, match="a slot of its own"):
+        pooled(*given.tokens, state=state, slots=(0, 0), ends=(0, 2, 5))
+
+
 @each_kind
 def test_threads_and_instruction_sets_change_no_bits(kind, on_each_instruction_set, monkeypatch):
     given = case(kind, batch=1, heads=2, groups=1, columns=70)

@@ -5,6 +5,7 @@ import importlib
 import torch
 from torch import Tensor
 
+from attnpin.backends.adapting.biases import attend_centred
 from attnpin.backends.base import Backend, Installation
 from attnpin.backends.limits import OFF, Between, Limit, OneOf, When
 from attnpin.kernels.triton.operators import attention
@@ -59,5 +60,12 @@ class Triton(Backend):
         return Installation(version)
 
     def run(self, call: Call, request: Request) -> tuple[Tensor, Tensor | None]:
-        out, lse = attention(call, request.invariant)
-        return out, lse if call.return_lse else None
+        # The forward pass needs no help with a huge bias, but the backward pass starts from lse.
+        return (
+            attend_centred(_kernel, call, request) if request.training else _kernel(call, request)
+        )
+
+
+def _kernel(call: Call, request: Request) -> tuple[Tensor, Tensor | None]:
+    out, lse = attention(call, request.invariant)
+    return out, lse if call.return_lse else None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from attnpin.kernels.recurrent import Division
 from attnpin.ops import devices
-from attnpin.records.torch_internals import dispatch_modes_open, is_jit_tracing
+from attnpin.records.torch_internals import assert_async, dispatch_modes_open, is_jit_tracing
 
 _INDICES = (torch.int32, torch.int64)
 # The part of an operator's schema that `divide` fills.
@@ -27,6 +27,8 @@ class StatePool(NamedTuple):
 
 
 State = Tensor | StatePool | None
+# Takes the first states and whether to give the last. Gives the output and those.
+Operator = Callable[[Tensor | None, bool], tuple[Tensor, Tensor]]
 
 
 def check_shape(name: str, x: Tensor, like: Tensor, shape: tuple[int, ...], meaning: str) -> None:
@@ -94,7 +96,7 @@ def transposed(state: State) -> State:
 
 
 def carry(
-    operator: Callable[[Tensor | None, bool], tuple[Tensor, Tensor]],
+    operator: Operator,
     in_place: Callable[[Tensor, Division], Tensor],
     inputs: tuple[Tensor | None, ...],
     division: Division,
@@ -103,8 +105,8 @@ def carry(
 ) -> tuple[Tensor, Tensor]:
     """The output and, if asked for, the last states.
 
-    `operator` takes the first states and whether to give the last. `in_place` is its kernel alone,
-    which saves copying a pool's states out and in again: most of the cost of a decoding step.
+    `in_place` is the operator's kernel alone. It saves copying a pool's states out and in again,
+    which would be most of the cost of a decoding step.
     """
     if not isinstance(state, StatePool):
         return operator(state, return_state)
@@ -118,21 +120,30 @@ def carry(
     if slots_N is None:
         out, final = operator(_resumed(states.clone(), resumes_N), True)
         return out, states.copy_(final)
-    # An empty sequence's slot means nothing. Such a one repeats the longest's write instead.
-    boundaries, count = division.cu_seqlens, slots_N.shape[0]
-    if count == 0 or inputs[0] is None or inputs[0].shape[1] == 0:
+    if slots_N.shape[0] == 0 or inputs[0] is None or inputs[0].shape[1] == 0:
         return operator(None, False)[0], states
-    source_N = torch.arange(count, device=states.device)
-    if boundaries is not None:
-        lengths_N = boundaries.diff()
-        source_N = torch.where(lengths_N > 0, source_N, lengths_N.argmax())
-    slots_N = slots_N.long()[source_N]
-    held = states.index_select(0, slots_N)
-    out, final = operator(_resumed(held, resumes_N), True)
-    if boundaries is not None:
-        final = torch.where(boundaries[-1] > 0, final.index_select(0, source_N), held)
-    states[slots_N] = final
-    return out, states
+    return _through_copies(operator, state, slots_N.long(), division.cu_seqlens), states
+
+
+def _through_copies(
+    operator: Operator, pool: StatePool, slots_N: Tensor, cu_seqlens: Tensor | None
+) -> Tensor:
+    """An empty sequence's slot means nothing, but leaving it out would make a shape depend on
+    values. So it repeats the longest sequence's write, or if all are empty, rewrites slot 0."""
+    own_N = torch.arange(slots_N.shape[0], device=slots_N.device)
+    lengths_N = torch.ones_like(own_N) if cu_seqlens is None else cu_seqlens.diff()
+    source_N = torch.where(lengths_N > 0, own_N, lengths_N.argmax())
+    slots_N = torch.where(lengths_N.any(), slots_N[source_N], 0)
+    ordered_N, order_N = slots_N.sort()
+    shared = (ordered_N.diff() == 0) & (source_N[order_N].diff() != 0)
+    assert_async(~shared.any(), "attnpin: each sequence needs a slot of its own in the pool")
+    held = pool.states.index_select(0, slots_N)
+    out, final = operator(_resumed(held, pool.resumes), True)
+    if cu_seqlens is not None:
+        repeated = torch.where(lengths_N.any(), final.index_select(0, source_N), held).detach()
+        final = torch.where(_for_each(lengths_N > 0, final), final, repeated)
+    pool.states[slots_N] = final
+    return out
 
 
 def _is_plain_call(tensors: tuple[Tensor | None, ...]) -> bool:
@@ -145,7 +156,9 @@ def _is_plain_call(tensors: tuple[Tensor | None, ...]) -> bool:
     return all(type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta for x in given)
 
 
+def _for_each(flags_N: Tensor, states: Tensor) -> Tensor:
+    return flags_N.view(-1, *[1] * (states.ndim - 1))
+
+
 def _resumed(states: Tensor, resumes_N: Tensor | None) -> Tensor:
-    if resumes_N is None:
-        return states
-    return torch.where(resumes_N.view(-1, *[1] * (states.ndim - 1)), states, 0)
+    return states if resumes_N is None else torch.where(_for_each(resumes_N, states), states, 0)

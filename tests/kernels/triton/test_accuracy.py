@@ -69,6 +69,9 @@ def test_the_lowest_finite_bias_acts_as_a_number_not_as_a_mask(subject):
     q, k, v = subject.normal(1, 5, 2)
     bias = torch.full((5, 5), torch.finfo(torch.float32).min, device=subject.device)
     torch.testing.assert_close(subject(q, k, v, bias=bias), v.mean(1, keepdim=True).expand_as(v))
+    v = v.detach().requires_grad_()
+    subject(q[:, :1], k, v, bias=bias[:1]).sum().backward()
+    torch.testing.assert_close(v.grad, torch.full_like(v, 1 / 5))
 
 
 def test_a_sink_of_minus_infinity_is_no_sink(subject):
