@@ -32,8 +32,8 @@ Normal = Callable[..., Tensor]
 
 def sdpa(kernel: SDPBackend, q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Tensor:
     with sdpa_kernel(kernel):
-        heads_first = (x.transpose(1, 2) for x in (q, k, v))
-        return functional.scaled_dot_product_attention(*heads_first, **keywords).transpose(1, 2)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return functional.scaled_dot_product_attention(q, k, v, **keywords).transpose(1, 2)
 
 
 def causal(normal: Normal, batch: int, tokens: int, heads: int, backward: bool) -> Contenders:

@@ -20,7 +20,7 @@ _INPUTS = (
 
 def _records(inputs: tuple[Any, ...]) -> tuple[Convolution, Division]:
     initial = None if inputs[3] is None else inputs[3].contiguous()
-    return Convolution(*inputs[:3], initial, *inputs[7:9]), Division(*inputs[4:7])
+    return Convolution._make((*inputs[:3], initial, *inputs[7:9])), Division(*inputs[4:7])
 
 
 def _allocate_final(inputs: tuple[Any, ...]) -> Tensor:

@@ -25,7 +25,7 @@ _INPUTS = f"{_TENSORS}, {DIVISION_SCHEMA}, float scale, bool normalize, bool del
 
 def _records(inputs: tuple[Any, ...]) -> tuple[Scan, Division]:
     initial = None if inputs[6] is None else inputs[6].contiguous()
-    return Scan(*inputs[:6], initial, *inputs[10:13]), Division(*inputs[7:10])
+    return Scan._make((*inputs[:6], initial, *inputs[10:13])), Division(*inputs[7:10])
 
 
 def _allocate_final(inputs: tuple[Any, ...]) -> Tensor:

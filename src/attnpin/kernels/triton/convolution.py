@@ -4,7 +4,7 @@ A program takes one sequence and some channels through every token. Its window i
 last KEPT + 1 inputs, of which the state holds all but the oldest.
 """
 
-# mypy: disable-error-code="no-untyped-def"
+# mypy: disable-error-code="no-untyped-def, assignment"
 
 import triton
 import triton.language as tl
