@@ -11,6 +11,7 @@ from transformers.integrations.moe import ExpertsInterface
 
 from attnpin.hf import internals
 from attnpin.ops.products import grouped_matmul
+from attnpin.ops.tables import embedding
 from attnpin.records.torch_internals import DisableTorchFunction
 
 NAME = "attnpin"
@@ -56,7 +57,8 @@ def _project(experts: Any, name: str, rows: Tensor, expert_R: Tensor, ends_X: Te
     with DisableTorchFunction():
         weight_XKN = weight if experts.is_transposed else weight.transpose(1, 2)
         rows = grouped_matmul(rows.to(weight.dtype), weight_XKN, ends_X)
-    if not experts.has_bias:
-        return rows
-    # Unlike indexing, `embedding` adds up its gradient in a fixed order.
-    return rows + torch.nn.functional.embedding(expert_R, getattr(experts, f"{name}_bias"))
+        if not experts.has_bias:
+            return rows
+        # Unlike indexing, this adds up its gradient in a fixed order.
+        bias = embedding(expert_R, getattr(experts, f"{name}_bias"))
+    return rows + bias
