@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attnpin.kernels.graphs import only_capture_watches
 from attnpin.kernels.recurrent import Division
 from attnpin.ops import devices
 from attnpin.records.torch_internals import assert_async, dispatch_modes_open, is_jit_tracing
@@ -148,7 +149,9 @@ def _through_copies(
 
 def _is_plain_call(tensors: tuple[Tensor | None, ...]) -> bool:
     """Whether neither autograd nor a tracer needs to see it."""
-    if torch.compiler.is_compiling() or dispatch_modes_open() or is_jit_tracing():
+    if torch.compiler.is_compiling() or is_jit_tracing():
+        return False
+    if dispatch_modes_open() and not only_capture_watches():
         return False
     given = [x for x in tensors if x is not None]
     if torch.is_grad_enabled() and any(x.requires_grad for x in given):

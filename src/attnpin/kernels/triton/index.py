@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from attnpin.kernels.indices import shared
 from attnpin.kernels.triton.launch import contiguous, launch
 from attnpin.kernels.triton.records import FAR, Index
 from attnpin.records.call import Call
@@ -166,20 +167,10 @@ def longest(bound: int | None) -> int:
 def prepare(call: Call) -> Index:
     if call.layout == "dense":
         return Index(None, None, None)
-    batch, paged = sequences(call), call.block_table is not None
+    paged = call.block_table is not None
     table = call.block_table if paged else call.key_mask
-    spans = call.q.new_empty(batch, len(Span._fields), dtype=torch.int32)
-    lookup = None if table is None else spans.new_empty(table.shape)
-    live = None if call.cu_seqlens_q is None else spans.new_empty(1)
     given = (call.cu_seqlens_q, call.cu_seqlens_k, call.kv_lens, call.key_mask, call.block_table)
-    launch(
-        index_kernel,
-        batch,
-        spans.device,
-        spans,
-        lookup,
-        live,
-        *map(contiguous, given),
+    sizes = (
         call.q.shape[-3],
         capacity(call),
         longest(call.max_seqlen_q),
@@ -187,7 +178,16 @@ def prepare(call: Call) -> Index:
         0 if table is None else table.shape[1],
         call.k.shape[0] if paged else 0,
         max(call.k.shape[1], 1) if paged else 1,
-        POSITIONAL=call.key_mask is not None and call.positional,
-        debug=True,  # or Triton drops the assertions
+        call.key_mask is not None and call.positional,
     )
-    return Index(spans, lookup, live)
+    known = {} if shared.found is None else shared.found
+    key = (*map(id, given), *sizes)
+    if key not in known:
+        batch = sequences(call)
+        spans = call.q.new_empty(batch, len(Span._fields), dtype=torch.int32)
+        lookup = None if table is None else spans.new_empty(table.shape)
+        index = Index(spans, lookup, None if call.cu_seqlens_q is None else spans.new_empty(1))
+        arguments = (*index, *map(contiguous, given), *sizes)
+        launch(index_kernel, batch, spans.device, *arguments, debug=True)  # keeps the assertions
+        known[key] = index, given  # held, so that no other tensor gets one of their ids
+    return known[key][0]
