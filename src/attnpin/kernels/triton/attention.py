@@ -154,9 +154,9 @@ def _programs(sizes: Sizes, variant: Variant) -> int:
 def _stages(call: Call, stage: Pass, variant: Variant, tile: Tile) -> int:
     if call.mask is not None or call.bias is not None:
         return 1  # prefetching their tiles too would overflow shared memory
-    looks_up = variant.padded or variant.page_size > 0
     if stage == "key_gradient":
-        looks_up = variant.padded_queries
+        return tile.stages  # it has no registers to spare for more lookups in flight
+    looks_up = variant.padded or variant.page_size > 0
     # A lookup takes half of the pipeline's stages, though next to no memory.
     return 2 * tile.stages - 1 if looks_up else tile.stages
 

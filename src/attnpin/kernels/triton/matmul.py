@@ -24,7 +24,8 @@ def _product(a, b, rows, columns, depth, TILE: tl.constexpr, WHOLE: tl.constexpr
     a_MK = a[0] + rows[0].to(tl.int64)[:, None] * a[1] + wide_step[None, :] * a[2]
     b_KN = b[0] + columns[0].to(tl.int64)[None, :] * b[1] + wide_step[:, None] * b[2]
     total_MN = tl.zeros((TILE.rows, TILE.columns), tl.float32)
-    for start in range(0, depth, TILE.depth):
+    # At least one step: if the loop can be skipped, Triton 3.6's ptxas serialises its products.
+    for start in range(0, tl.maximum(depth, 1), TILE.depth):
         a_valid, b_valid = rows[1][:, None], columns[1][None, :]
         if not WHOLE:
             a_valid &= (step < depth - start)[None, :]

@@ -28,7 +28,7 @@ def _batched(a_BMK: Tensor, b_BKN: Tensor, bias_N: Tensor | None, out: Tensor) -
     strides = [(x.stride(0) if batch > 1 else 0, *x.stride()[1:]) for x in (a_BMK, b_BKN)]
     arguments = (a_BMK, b_BKN, contiguous(bias_N), out, *strides, M, N, K)
     programs = batch * tile.covering(M, N)
-    _multiply(matmul.matmul_kernel, programs, tile, *arguments, WHOLE=K % tile.depth == 0)
+    _multiply(matmul.matmul_kernel, programs, tile, *arguments, WHOLE=tile.divides(K))
     return out
 
 
@@ -54,7 +54,7 @@ def grouped_matmul(a_MK: Tensor, b_XKN: Tensor, ends_X: Tensor) -> Tensor:
     programs = (M // tile.rows + X) * ceil_div(N, tile.columns) if X else 0
     tensors = (a_MK, b_XKN, _checked_ends(ends_X, M), out)
     arguments = (*tensors, a_MK.stride(), b_XKN.stride(), M, N, K, X)
-    _multiply(matmul.grouped_matmul_kernel, programs, tile, *arguments, WHOLE=K % tile.depth == 0)
+    _multiply(matmul.grouped_matmul_kernel, programs, tile, *arguments, WHOLE=tile.divides(K))
     return out
 
 

@@ -95,6 +95,10 @@ class ProductTile(NamedTuple):
     def covering(self, rows: int, columns: int) -> int:
         return launch.ceil_div(rows, self.rows) * launch.ceil_div(columns, self.columns)
 
+    def divides(self, depth: int) -> bool:
+        """A product of no terms still takes one step, which is then partial."""
+        return depth > 0 and depth % self.depth == 0
+
 
 # Largest first. All of a card's use one kind of instruction, so the choice changes no bits.
 _WARPGROUP_PRODUCTS = (
