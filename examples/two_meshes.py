@@ -100,7 +100,7 @@ def main():
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
 
     for step in range(1, options.steps + 1):
-        update_weights(options.server if first else None, model, adapters_only=True)
+        update_weights(options.server if first else None, model, adapters_only=step > 1)
         groups = [complete(options, prompt, step) if first else None for prompt in prompts]
         distributed.broadcast_object_list(groups)
         # The ranks of one replica take the same prompts.
