@@ -108,7 +108,7 @@ def read(path):
         (GOOD | {"prompt_ids": []}, "prompt is empty"),
         (GOOD | {"prompt_ids": "Hi"}, 'prompt_ids is "Hi"'),
         (GOOD | {"prompt_ids": [1] * 8}, "9 tokens; the model takes 8"),
-        (GOOD | {"completion_ids": [10]}, "holds 10, but the model's token ids are 0 to 9"),
+        (GOOD | {"completion_ids": [10]}, "holds 10, but token ids are integers from 0 to 9"),
         (GOOD | {"completion_ids": [True]}, "holds true"),
         (GOOD | {"token_ids": [4]}, "completion_ids and token_ids, which differ"),
         (GOOD | {"logprobs": [-1, -2]}, "2 entries for 1 sampled"),

@@ -69,7 +69,7 @@ def _sample(
         speed = len(prompts) * new_tokens / (time.perf_counter() - started)
     samples = []
     for output in outputs:
-        first, *tokens = *output.prompt_token_ids, *output.outputs[0].token_ids
+        first, *tokens = output.prompt_token_ids + list(output.outputs[0].token_ids)
         ranked = [*(output.prompt_logprobs or [None])[1:], *output.outputs[0].logprobs]
         logprobs = [found[token].logprob for token, found in zip(tokens, ranked, strict=True)]
         samples.append(Sample([first], tokens, logprobs))

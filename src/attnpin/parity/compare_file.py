@@ -109,7 +109,7 @@ def _ids(key: str, values: list[Any], limits: Limits) -> list[int]:
         whole = type(value) is int or (type(value) is float and value.is_integer())
         if not whole or not 0 <= value < limits.vocabulary:
             raise ValueError(
-                f"{key} holds {_shown(value)}, but the model's token ids are 0 to "
+                f"{key} holds {_shown(value)}, but token ids are integers from 0 to "
                 f"{limits.vocabulary - 1}."
             )
     return list(map(int, values))

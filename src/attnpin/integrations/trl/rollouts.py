@@ -45,6 +45,7 @@ class RolloutSampler:
         trainer, config = self.trainer, self.trainer.generation_config
         prompts = [torch.tensor(ids, dtype=torch.long) for ids in prompt_ids]
         truncated = truncates(vars(config))
+        media: Any = {k: _tensor(x).to(trainer.accelerator.device) for k, x in fields.items()}
         with trainer.accelerator.autocast():
             drawn: Any = rollout(
                 trainer.model_wrapped,
@@ -54,7 +55,7 @@ class RolloutSampler:
                 temperature=trainer.temperature,
                 generation_config=config,
                 return_sampling_mask=truncated,
-                **{name: _tensor(x).to(trainer.accelerator.device) for name, x in fields.items()},
+                **media,
             )
 
         def completions(x_BS: Tensor) -> list[Any]:

@@ -51,7 +51,9 @@ class Detector:
                 + _INSTEAD
             )
         options = {**options, "causal": True, "window_size": seen.window}
-        self.layers[module] = AttentionLayer(q.shape[2], *k.shape[2:], v.shape[3], options)
+        self.layers[module] = AttentionLayer(
+            q.shape[2], k.shape[2], k.shape[3], v.shape[3], options
+        )
         if module in self.keys:
             k, v = (torch.cat(pair, 1) for pair in zip(self.keys[module], (k, v), strict=True))
         self.keys[module] = k, v

@@ -92,7 +92,7 @@ def keep_tensors_in_place(model: nn.Module) -> None:
 
 def fall_back_to_eager(runner: Any, compiled: nn.Module) -> bool:
     """Stop using compiled code and CUDA graphs. Returns whether there were any."""
-    graphs = getattr(runner, "cudagraph_manager", None)
+    graphs: Any = getattr(runner, "cudagraph_manager", None)
     captured = graphs is not None and graphs._graphs_captured
     if captured:
         graphs.release_graphs()
