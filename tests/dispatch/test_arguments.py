@@ -130,7 +130,7 @@ def test_off_the_cpu_no_value_is_read(layout):
 
 def test_off_the_cpu_indices_are_checked_again_only_once_they_may_have_changed(monkeypatch):
     asserted = []
-    monkeypatch.setattr(torch, "_assert_async", lambda *_: asserted.append(1))
+    monkeypatch.setattr("attnpin.dispatch.indices.assert_async", lambda *_: asserted.append(1))
     q = torch.ones(2, 5, 2, 8, device="meta")
 
     def checks(kv_lens, k=q):

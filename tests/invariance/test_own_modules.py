@@ -53,14 +53,15 @@ def test_a_plain_gpt_becomes_exact_and_stays_right():
 @pytest.mark.slow
 def test_none_of_it_needs_transformers():
     script = (
-        "import runpy, sys; sys.modules['transformers'] = None; import attnpin, torch;"
-        "found = runpy.run_path(sys.argv[1], run_name='__main__');"
-        "model = attnpin.pin(found['GPT'](), attnpin.Policy(invariant=True));"
+        "import sys; sys.modules['transformers'] = None; sys.path.append(sys.argv[1]);"
+        "import attnpin, own_model, torch; own_model.main();"
+        "model = attnpin.pin(own_model.GPT(), attnpin.Policy(invariant=True));"
         "attnpin.check_ranks(model); ids = torch.arange(8)[None];"
         "compiled = attnpin.compile(model, backend='aot_eager', fullgraph=True);"
         "assert torch.equal(compiled(ids), model(ids)); attnpin.unpin(model)"
     )
-    done = subprocess.run([sys.executable, "-c", script, EXAMPLE], capture_output=True, text=True)
+    command = [sys.executable, "-c", script, EXAMPLE.parent]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "pinned: 100%" in done.stdout
     assert "Every way gives the same bits." in done.stdout

@@ -79,6 +79,7 @@ def test_a_row_has_the_same_bits_alone(name):
     assert torch.equal(torch.cat([function(row) for row in x.split(1)]), function(x))
 
 
+@pytest.mark.slow
 def test_tracing_keeps_bits_and_gradients():
     def everything(x):
         return torch.cat([function(x).flatten() for function in FUNCTIONS.values()])

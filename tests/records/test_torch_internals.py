@@ -95,7 +95,7 @@ def test_a_constant_function_is_told_who_is_compiling(backend):
     options = {"max_autotune": True} if backend == "inductor" else None
     torch.compiler.reset()
     torch.compile(function, backend=backend, options=options)(torch.ones(1))
-    (trace,) = traces
+    trace = traces[0]  # an empty graph is then run eagerly
     assert trace.compiler == backend
     assert backend != "inductor" or trace.inductor_options == options
     assert internals.current_trace() is None

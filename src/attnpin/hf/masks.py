@@ -61,16 +61,17 @@ class Visibility(NamedTuple):
     def contiguous(self) -> "Visibility":
         return self
 
-    def __getitem__(self, index: Any) -> "Visibility":  # type: ignore[override]
+    def __getitem__(self, index: Any) -> Any:
         """Gemma 4 keeps the last queries' rows alone, and queries are aligned from the end."""
+        if isinstance(index, int):  # as Dynamo reads the fields
+            return getattr(self, self._fields[index])
         whole = isinstance(index, tuple) and len(index) == 4 and self.chunk is None
         rows = index[2] if whole and index[0] == index[1] == index[3] == _ALL else None
         if not isinstance(rows, slice) or rows.stop is not None or rows.step is not None:
             raise DenseMaskNeeded
         return self._replace(packings=None)
 
-    @classmethod
-    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
+    def __radd__(self, scores: Any) -> Any:
         raise DenseMaskNeeded
 
 

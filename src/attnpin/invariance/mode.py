@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from attnpin.invariance.operators import COMPLEX_RULES, EXACT, RULES, SOUND_IN_EAGER, UNSOUND
 from attnpin.invariance.refusals import FLOATS, WITHOUT_GUARANTEE, Refusal
+from attnpin.ops.tables import embedding
 from attnpin.records.torch_internals import (
     DisableTorchFunction,
     OpOverloadPacket,
@@ -42,8 +43,10 @@ class InvariantMode(TorchFunctionMode):
         name = func.__name__
         if isinstance(func, OpOverloadPacket):
             name = f"torch.ops.{name}"  # another library's `linear` is not torch's
+        if name == "embedding" and func is torch.nn.functional.embedding:
+            return embedding(*args, **kwargs)  # the same values, and a repeatable gradient
         if name in EXACT:
-            return func(*args, **kwargs)
+            return traceable(func, name)(*args, **kwargs)
         sound = name in SOUND_IN_EAGER and not (args and _is_complex(args[0]))
         if sound and not kwargs and not is_compiling():
             return func(*args, **kwargs)
@@ -83,12 +86,17 @@ class Allowing(TorchFunctionMode):
             result = _replace(name, self.rules[name], given, args, kwargs)
             if result is not None:
                 return result
-        return func(*args, **kwargs)
+        return traceable(func, name)(*args, **kwargs)
 
 
 # After a graph break, Dynamo would compile these anew for each eager operator.
 never_compile_alone(InvariantMode.__torch_function__.__code__)
 never_compile_alone(Allowing.__torch_function__.__code__)
+
+
+def traceable(func: Any, name: str) -> Any:
+    """The method is Python that calls `super()`, which Dynamo can't follow from inside a mode."""
+    return torch.unflatten if name == "unflatten" else func
 
 
 def active_mode() -> InvariantMode | None:

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from attnpin.dispatch.enclosing import PinnedCode
+from attnpin.invariance.mode import traceable
 from attnpin.invariance.sdpa import scaled_dot_product_attention
 from attnpin.ops.logprobs import logprobs
 from attnpin.records.errors import BackendError, InvarianceError
@@ -42,7 +43,7 @@ class OwnCode(PinnedCode):
                     return func(*args, **kwargs)
                 if name == "cross_entropy" and (each := _each_loss(*args, **kwargs)) is not None:
                     return each
-        return func(*args, **kwargs)
+        return traceable(func, name)(*args, **kwargs)
 
 
 never_compile_alone(OwnCode.__torch_function__.__code__)
