@@ -131,6 +131,7 @@ def test_a_saved_checkpoint_is_the_same_as_an_unpinned_ones(tmp_path):
     assert files[0] == files[1]
 
 
+@pytest.mark.slow
 def test_a_pickled_model_has_the_same_bits_in_another_process(tmp_path):
     model = pinned()
     torch.save((model, BATCH, model(**BATCH).logits), tmp_path / "model.pt")
@@ -254,6 +255,7 @@ def test_offloaded_weights_give_the_same_bits(hook_first):
     assert torch.equal(alone(model, ROWS), alone(pinned(), ROWS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mixed_precision", [False, True])
 def test_the_transformers_trainer_keeps_the_pin(tmp_path, mixed_precision):
     model = pinned()

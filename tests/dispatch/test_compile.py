@@ -14,6 +14,8 @@ import attnpin
 from attnpin import BackendError, Policy
 from attnpin.integrations.flash_attn import flash_attn_varlen_func
 
+pytestmark = pytest.mark.slow
+
 # flex has its own tests of tracing, since it compiles a kernel even to give the eager result.
 SUBJECTS = [subject for subject in subjects() if subject.backend.name != "flex"]
 

@@ -13,7 +13,7 @@ from torch._dynamo.utils import counters
 import attnpin
 from attnpin.invariance import compilers
 
-pytestmark = pytest.mark.filterwarnings("ignore:This model is pinned")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This model is pinned")]
 ROWS = sequences(9, 5)
 ONE_LAYER = {
     "gemma2": {"layer_types": ["sliding_attention"]},
@@ -72,6 +72,7 @@ def test_boundaries_given_outright_and_no_mask_at_all():
     assert_whole(counter, graphs=2)
 
 
+@pytest.mark.exhaustive
 def test_twenty_lengths_compile_at_most_three_times():
     model = pinned(num_hidden_layers=1)
     compiled, counter = counted(model, "aot_eager")
@@ -92,6 +93,7 @@ def test_decoding_into_a_static_cache_is_one_graph():
     assert_whole(counter)
 
 
+@pytest.mark.exhaustive
 @torch.no_grad()
 def test_prefill_and_decoding_by_hand_with_a_static_cache():
     model, batch = pinned(num_hidden_layers=1), padded(ROWS, "left")
@@ -115,6 +117,7 @@ def test_training_with_lora_a_loss_and_checkpointing():
     torch.testing.assert_close(list(found.values()), list(expected.values()))
 
 
+@pytest.mark.exhaustive
 def test_models_with_different_policies_trace_their_own_graphs():
     def operators(model):
         compiled, counter = counted(model)
@@ -131,7 +134,10 @@ def test_models_with_different_policies_trace_their_own_graphs():
 
 @pytest.mark.parametrize(
     ("family", "dtype"),
-    [("gemma2", torch.bfloat16), ("gpt_oss", torch.bfloat16)],
+    [
+        ("gemma2", torch.bfloat16),
+        pytest.param("gpt_oss", torch.bfloat16, marks=pytest.mark.exhaustive),
+    ],
 )
 @torch.no_grad()
 def test_inductor_keeps_eager_bits_without_a_warning(family, dtype):
@@ -179,6 +185,7 @@ def test_layers_compiled_one_by_one_inside_an_eager_model(backend):
     assert counters["stats"]["unique_graphs"] == 1
 
 
+@pytest.mark.exhaustive
 @torch.no_grad()
 def test_a_graph_break_in_the_middle_keeps_the_bits():
     model, batch = pinned("gemma2", num_hidden_layers=1, layer_types=None), padded(ROWS)

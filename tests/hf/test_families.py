@@ -22,15 +22,24 @@ def logits_and_gradients(model, batch):
     return models.real_logits(model, batch).detach().double(), gradients
 
 
+@pytest.mark.slow
 @each_family
-@each_dtype
-@with_and_without_lora
+@pytest.mark.parametrize(
+    ("dtype", "lora"),
+    [
+        pytest.param(torch.float32, False, id="float32"),
+        pytest.param(torch.bfloat16, True, id="bfloat16, lora"),
+        pytest.param(torch.float32, True, id="float32, lora", marks=pytest.mark.exhaustive),
+        pytest.param(torch.bfloat16, False, id="bfloat16", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_pinned_model_passes_verify(family, dtype, lora):
     result = attnpin.verify(attnpin.pin(build(family, dtype, lora), INVARIANT))
     assert result.ok, str(result)
-    assert len(result.checks) == 8
+    assert len(result.checks) == 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["phi3", "gpt_neox", "opt", "mixtral", "cohere", "granitemoe"])
 def test_families_that_were_not_designed_for(family):
     model, batch = tiny(family, head_dim=18), padded(sequences(9, 5))
@@ -39,6 +48,7 @@ def test_families_that_were_not_designed_for(family):
     torch.testing.assert_close(models.real_logits(model, batch), expected, atol=2e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 @each_family
 def test_stock_model_fails_verify(family):
     assert not attnpin.verify(tiny(family)).ok
@@ -59,6 +69,7 @@ def test_float32_agrees_with_stock_eager(family, lora):
     torch.testing.assert_close(ours, stock, atol=2e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 @each_family
 @with_and_without_lora
 def test_bfloat16_is_as_near_to_float32_as_stock_eager_is(family, lora):
@@ -72,6 +83,7 @@ def test_bfloat16_is_as_near_to_float32_as_stock_eager_is(family, lora):
         assert (mine - truth)[live].abs().median() <= 2 * (theirs - truth)[live].abs().median()
 
 
+@pytest.mark.slow
 @each_family
 @each_dtype
 def test_gradients_are_the_same_at_every_thread_count(family, dtype):

@@ -11,7 +11,7 @@ from support.models import INVARIANT, SMOLLM2
 
 import attnpin
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.slow, pytest.mark.hub]
 
 PROMPTS = ["The capital of France is", "Hi", "Write a short poem about the sea, in rhyme."]
 STEPS = 5
@@ -49,6 +49,7 @@ def test_sampling_and_training_give_the_same_logits(name, dtype):
     assert not torch.equal(models.rescore(model, rows, STEPS).float(), sampled)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_compiled_training_pass_equals_eager_sampling(dtype):
     """On the first two layers, or with ATTNPIN_TEST_FULL_DEPTH=1 on all thirty."""
