@@ -1,29 +1,28 @@
 """Qualify this machine's GPU: build attnpin, test every GPU backend, and measure the speed.
 
-Needs no network. Exit status: 0 if every step passed, 1 if any didn't, 2 if there is no GPU.
+Needs no network. Exit status: 0 if every step passed, 1 if any didn't, 2 if there is no GPU or no
+such step.
 """
 
 import argparse
-import json
-import os
 import sys
-import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
-from importlib.util import find_spec
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
-from reporting import qualified, table
+from reporting import Report
 from running import Result, Runner
+from steps import Stage, stages
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 PYTHON = sys.executable
-KERNEL_TESTS = ("invariance", "accuracy", "primitives", "safety", "tracing")
 
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="gpu_check", description=__doc__)
+    parser.add_argument("steps", nargs="*", help="run only these, such as model-speed")
+    parser.add_argument("--all", action="store_true", help="every test, not a sample")
     parser.add_argument("--output", type=Path, default=ROOT / "build" / "gpu-check")
     parser.add_argument("--seconds", type=float, default=450, help="time limit (default: 450)")
     return parser.parse_args()
@@ -39,54 +38,37 @@ def missing_gpu() -> str | None:
     return f"torch {torch.__version__}, in {PYTHON}, sees no CUDA device"
 
 
-def build(runner: Runner, target: Path) -> Result:
-    offline = ["--no-build-isolation", "--no-deps", "--no-index"]
-    command = [PYTHON, "-m", "pip", "install", *offline, "--target", str(target), str(ROOT)]
-    result = runner.run("build", command, limit=150)
+def build(runner: Runner) -> Result:
+    """The build folder is kept, so that a later run compiles only what has changed."""
+    folder = ROOT / "build" / "gpu-check-install"
+    pip = ["-m", "pip", "install", "--no-build-isolation", "--no-deps", "--no-index", "--upgrade"]
+    places = ["--target", str(folder / "site"), f"--config-settings=build-dir={folder / 'core'}"]
+    result = runner.python("build", [*pip, *places, str(ROOT)], limit=150)
     # The GPU kernels need no build, so the source tree may still have something to tell.
-    runner.prepend_path(target if result.status == "passed" else ROOT / "src")
+    runner.prepend_path(folder / "site" if result.status == "passed" else ROOT / "src")
     return result
 
 
-def suites(backends: list[str]) -> dict[str, list[str]]:
-    """Pytest's arguments for each. A process each, since a device fault ends a CUDA context."""
-    found = {
-        "cuda graphs": ["tests/kernels/triton/test_graphs.py"],
-        "pinned models": ["tests/kernels/triton/test_models.py", *workers(1 / 8)],
-        "recurrent kernels": ["tests/kernels/triton/test_recurrent.py", *workers(1 / 8)],
-        "triton kernels": [
-            *(f"tests/kernels/triton/test_{part}.py" for part in KERNEL_TESTS),
-            *workers(3 / 8),
-        ],
-    }
-    for name in backends:
-        share = 1 / 4 if name in ("triton", "flex") else 0
-        found[f"conformance of {name}"] = [
-            "tests/backends/conformance",
-            "-k",
-            f"{name}-cuda",
-            *workers(share),
+def only(names: list[str], plan: list[Stage]) -> list[Stage]:
+    known = {step.name.replace(" ", "-"): step for stage in plan for step in stage.steps}
+    for name in names:
+        if name not in known:
+            raise LookupError(f"There is no step {name!r} here. Choose from {', '.join(known)}.")
+    return [Stage(1, [known[name]]) for name in dict.fromkeys(names)]
+
+
+def run(stage: Stage, runner: Runner, report: Report, seconds: float) -> None:
+    with ThreadPoolExecutor(len(stage.steps)) as pool:
+        running = [
+            pool.submit(getattr(runner, step.kind), step.name, step.arguments, stage.most * seconds)
+            for step in stage.steps
         ]
-    return found
-
-
-def workers(share: float) -> list[str]:
-    """Most of a suite's time goes to compiling kernels, so it gets a share of the cores."""
-    count = int(min(len(os.sched_getaffinity(0)), 16) * share)
-    return ["-n", str(count)] if count > 1 and find_spec("xdist") else []
-
-
-def check(runner: Runner, scratch: Path) -> list[Result]:
-    results = [build(runner, scratch / "site")]
-    results.append(machine := runner.script("machine", [str(HERE / "machine.py")], limit=60))
-    # Alone, and before the suites, which may use all the time that is left.
-    results.append(runner.script("speed", ["-m", "attnpin.bench.gpu"], limit=100))
-    wanted = suites(machine.details.get("backends", ["triton"]))
-    with ThreadPoolExecutor(len(wanted)) as pool:
         try:
-            return results + list(pool.map(runner.pytest, wanted, wanted.values()))
-        finally:
-            runner.cancel()  # on Ctrl-C, which reaches no child: each has its own session
+            for finished in as_completed(running):
+                report.add(finished.result())
+        except BaseException:
+            runner.cancel()  # Ctrl-C reaches no child: each has its own session
+            raise
 
 
 def main() -> int:
@@ -99,19 +81,23 @@ def main() -> int:
         return 2
     output = options.output.resolve()
     output.mkdir(parents=True, exist_ok=True)
-    path = output / "report.json"
-    path.unlink(missing_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        results = check(Runner(ROOT, output, started + options.seconds), Path(scratch))
-    report = {
-        "qualified": qualified(results),
-        "seconds": round(time.monotonic() - started, 1),
-        "steps": [result._asdict() for result in results],
-    }
-    path.write_text(json.dumps(report, indent=2) + "\n")
-    (output / "report.md").write_text(table(results))
-    print(f"\n{table(results)}\nThe report and each step's log are in {output}")
-    return 0 if report["qualified"] else 1
+    runner = Runner(ROOT, output, started + options.seconds)
+    report = Report(output, started, partial=bool(options.steps))
+    report.expect(["build", "machine"])
+    report.add(build(runner))
+    machine = runner.script("machine", [str(HERE / "machine.py")], limit=60)
+    plan = stages(machine.details.get("backends", ["triton"]), options.all)
+    try:
+        plan = only(options.steps, plan) if options.steps else plan
+    except LookupError as error:
+        print(error, file=sys.stderr)
+        return 2
+    report.expect([step.name for stage in plan for step in stage.steps])
+    report.add(machine)
+    for stage in plan:
+        run(stage, runner, report, options.seconds)
+    print(f"\n{report.table()}\nThe report and each step's log are in {output}")
+    return 0 if report.passed() else 1
 
 
 if __name__ == "__main__":

@@ -1,27 +1,59 @@
-"""The results as Markdown, which also reads well in a terminal."""
+"""The results as JSON, and as Markdown, which also reads well in a terminal."""
 
+import json
+import time
+from pathlib import Path
 from typing import Any
 
 from running import Result
 
-
-def qualified(results: list[Result]) -> bool:
-    """Speed targets are an H100's, so missing one is reported but fails no card."""
-    return all(result.status == "passed" for result in results)
+_SPEED_HEADER = ("Benchmark", "Ours, ms", "Fastest peer, ms", "Speed", "H100 target")
 
 
-def table(results: list[Result]) -> str:
-    details = {result.name: result.details for result in results}
-    versions = details.get("machine", {}).get("versions", {})
-    steps = [(r.name, r.status, f"{r.seconds:.0f}", r.summary[:100]) for r in results]
-    speeds = [_speed(row) for row in details.get("speed", {}).get("benchmarks", [])]
-    parts = [
-        ", ".join(f"{name} {version}" for name, version in versions.items()),
-        _markdown(("Step", "Status", "Seconds", "Summary"), steps),
-        _markdown(("Benchmark", "Ours, ms", "Fastest peer, ms", "Speed", "H100 target"), speeds),
-        "This card is qualified." if qualified(results) else "This card is NOT qualified.",
-    ]
-    return "\n\n".join(filter(None, parts)) + "\n"
+class Report:
+    """Written anew at each change, so that a run that is cut short still leaves one."""
+
+    def __init__(self, folder: Path, started: float, partial: bool) -> None:
+        self.folder, self.started, self.partial = folder, started, partial
+        self.results: dict[str, Result] = {}
+
+    def expect(self, names: list[str]) -> None:
+        self.results |= {name: Result(name, "unfinished", 0.0, "", {}) for name in names}
+        self._write()
+
+    def add(self, result: Result) -> None:
+        print(f"{result.name}: {result.status}\n", end="", flush=True)
+        self.results[result.name] = result
+        self._write()
+
+    def passed(self) -> bool:
+        """Speed targets are an H100's, so missing one is reported but fails no card."""
+        return all(result.status == "passed" for result in self.results.values())
+
+    def table(self) -> str:
+        results = self.results.values()
+        versions = [pair for r in results for pair in r.details.get("versions", {}).items()]
+        steps = [(r.name, r.status, f"{r.seconds:.0f}", r.summary[:100]) for r in results]
+        speeds = [_speed(row) for r in results for row in r.details.get("benchmarks", [])]
+        verdict = "This card is qualified." if self.passed() else "This card is NOT qualified."
+        parts = [
+            ", ".join(f"{name} {version}" for name, version in versions),
+            _markdown(("Step", "Status", "Seconds", "Summary"), steps),
+            _markdown(_SPEED_HEADER, speeds),
+            "Only these steps were asked for." if self.partial else verdict,
+        ]
+        return "\n\n".join(filter(None, parts)) + "\n"
+
+    def _write(self) -> None:
+        report = {
+            "qualified": self.passed() and not self.partial,
+            "seconds": round(time.monotonic() - self.started, 1),
+            "steps": [result._asdict() for result in self.results.values()],
+        }
+        for suffix, text in (("json", json.dumps(report, indent=2) + "\n"), ("md", self.table())):
+            draft = self.folder / "report.draft"  # so that a reader never finds half of one
+            draft.write_text(text)
+            draft.replace(self.folder / f"report.{suffix}")
 
 
 def _speed(row: dict[str, Any]) -> tuple[str, ...]:

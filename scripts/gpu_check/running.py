@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from xml.etree import ElementTree
 
-Status = Literal["passed", "failed", "timed out"]
+Status = Literal["passed", "failed", "timed out", "unfinished"]
 
 # How long an interrupted step gets to write down what it has found.
 GRACE_SECONDS = 10
@@ -44,14 +44,14 @@ class Runner:
         path.unlink(missing_ok=True)
         return path
 
-    def run(self, name: str, command: list[str], limit: float = float("inf")) -> Result:
+    def python(self, name: str, arguments: list[str], limit: float) -> Result:
         started, log = time.monotonic(), self.fresh_file(name, ".log")
         if started >= self.deadline:
             return Result(name, "timed out", 0.0, "no time was left to start it", {})
         print(f"Starting: {name}\n", end="", flush=True)  # one write, as threads share it
         with log.open("w") as stream:
             process = subprocess.Popen(
-                command,
+                [sys.executable, *arguments],
                 cwd=self.root,
                 env=self.environment,
                 stdin=subprocess.DEVNULL,
@@ -76,15 +76,15 @@ class Runner:
     def script(self, name: str, script: list[str], limit: float) -> Result:
         """Python runs `script`, which is given a path, and writes its details there as JSON."""
         path = self.fresh_file(name, ".json")
-        result = self.run(name, [sys.executable, *script, str(path)], limit)
+        result = self.python(name, [*script, str(path)], limit)
         with suppress(OSError, ValueError):
             return result._replace(details=json.loads(path.read_text()))
         return result
 
-    def pytest(self, name: str, arguments: list[str]) -> Result:
+    def pytest(self, name: str, arguments: list[str], limit: float) -> Result:
         path = self.fresh_file(name, ".xml")
         options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={path}"]
-        result = self.run(name, [sys.executable, "-m", "pytest", *options, *arguments])
+        result = self.python(name, ["-m", "pytest", *options, *arguments], limit)
         try:
             counts = _outcomes(path)
         except (OSError, ElementTree.ParseError):

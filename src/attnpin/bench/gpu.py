@@ -1,6 +1,7 @@
 """Times the invariant GPU kernels beside torch's own, in bfloat16.
 
-`python -m attnpin.bench.gpu FILE` writes the results there as JSON. `make gpu-check` runs it.
+`python -m attnpin.bench.gpu FILE` writes the results there as JSON. With no file, it runs
+everything once, which fills Triton's cache. `make gpu-check` does both.
 """
 
 import json
@@ -90,11 +91,29 @@ def product(normal: Normal, rows: int, width: int) -> Contenders:
     return {OURS: partial(ops.linear, x, weight), "cublas": partial(functional.linear, x, weight)}
 
 
+def delta_rule(normal: Normal, tokens: int, heads: int, width: int) -> Contenders:
+    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+
+    qkv = [normal(2, tokens, heads, width).requires_grad_() for _ in "qkv"]
+    gates = -0.1 * normal(2, tokens, heads).float().abs(), normal(2, tokens, heads).sigmoid()
+    upstream = normal(2, tokens, heads, width)
+
+    def step(rule: Callable[..., Tensor]) -> Tensor:
+        return torch.autograd.grad(rule(*qkv, *gates), qkv, upstream)[2]
+
+    def chunked(*inputs: Tensor) -> Tensor:
+        return torch_chunk_gated_delta_rule(*inputs, use_qk_l2norm_in_kernel=True)[0]
+
+    ours = partial(ops.gated_delta_rule, normalize_qk=True)
+    return {OURS: partial(step, ours), "transformers": partial(step, chunked)}
+
+
 class Benchmark(NamedTuple):
     name: str
     target: float | None  # the share of the fastest peer's speed to reach on an H100
     contenders: Callable[..., Contenders]
     sizes: tuple[Any, ...]
+    calls: int = 40  # for each timing
 
 
 BENCHMARKS = (
@@ -106,6 +125,7 @@ BENCHMARKS = (
     Benchmark("decode, batch 1, 32,768 keys", None, decode, (1, 32768, 8)),
     Benchmark("window of 1,024 in 8,192 tokens", None, window, (8192, 8, 1024)),
     Benchmark("half padding in 8 x 1,024 tokens", None, padded, (1024, 8)),
+    Benchmark("gated delta rule, with backward", None, delta_rule, (2048, 16, 128), calls=1),
 )
 
 
@@ -139,14 +159,17 @@ def usable_peers(contenders: Contenders) -> tuple[Contenders, dict[str, str]]:
     return usable, refused
 
 
-def measure(
-    benchmark: Benchmark, device: str, budget_s: float = 2.0, calls: int = 40
-) -> dict[str, Any]:
+def _contenders(benchmark: Benchmark, device: str) -> Contenders:
     generator = torch.Generator(device).manual_seed(0)
     normal = partial(torch.randn, generator=generator, device=device, dtype=torch.bfloat16)
+    return benchmark.contenders(normal, *benchmark.sizes)
+
+
+def measure(benchmark: Benchmark, device: str, budget_s: float = 1.0) -> dict[str, Any]:
+    calls = benchmark.calls
     row: dict[str, Any] = {"name": benchmark.name, "target": benchmark.target}
     try:
-        contenders = benchmark.contenders(normal, *benchmark.sizes)
+        contenders = _contenders(benchmark, device)
         peers, refused = usable_peers(contenders)
         runs = {name: _repeated(contenders[name], device, calls) for name in (OURS, *peers)}
         timings = interleave(runs, budget_s)
@@ -162,13 +185,16 @@ def measure(
     return row | found | {"spreads": spreads, "refused": refused}
 
 
-def main(path: Path) -> int:
+def main(benchmarks: tuple[Benchmark, ...], file: str | None = None) -> int:
     rows = []
-    for benchmark in BENCHMARKS:
+    for benchmark in benchmarks:
+        if file is None:
+            _contenders(benchmark, "cuda")[OURS]()
+            continue
         rows.append(measure(benchmark, "cuda"))
-        path.write_text(json.dumps({"benchmarks": rows}))  # each time, in case the next one hangs
+        Path(file).write_text(json.dumps({"benchmarks": rows}))  # each time: the next may hang
     return int(any("error" in row for row in rows))
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main(BENCHMARKS, *sys.argv[1:]))

@@ -14,13 +14,15 @@ import attnpin
 from attnpin.backends.registry import BACKENDS
 
 
-def passes_its_probe(subject):
-    policy = attnpin.Policy(subject.backend.name, invariant=True)
-    return attnpin.explain(*subject.normal(1, 4, 2), policy=policy).backend is not None
-
-
-SUBJECTS = [subject for subject in subjects(invariant=True) if passes_its_probe(subject)]
-each_subject = pytest.mark.parametrize("subject", SUBJECTS, ids=str)
+@pytest.fixture(params=subjects(invariant=True), ids=str)
+def subject(request):
+    """Probed here, since a probe can compile kernels, and every worker collects every test."""
+    found = request.param
+    policy = attnpin.Policy(found.backend.name, invariant=True)
+    if attnpin.explain(*found.normal(1, 4, 2), policy=policy).backend is None:
+        assert found.backend.invariance != "by construction"
+        pytest.skip("it does not pass the probe")
+    return found
 
 
 def fixed_sample(subject):
@@ -30,11 +32,11 @@ def fixed_sample(subject):
 
 
 def test_our_own_cpu_kernels_are_among_the_subjects():
-    assert "native-cpu" in map(str, SUBJECTS)
+    assert "native-cpu" in map(str, subjects(invariant=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", LINES, ids=lambda line: line.__name__)
-@each_subject
 def test_bits_do_not_depend_on(subject, line):
     on_cpu = subject.device == "cpu"
     wanted = samples(dtypes=subject.dtypes) if on_cpu else samples(600, subject.dtypes, (16,))
@@ -47,7 +49,7 @@ def test_bits_do_not_depend_on(subject, line):
     check()
 
 
-@each_subject
+@pytest.mark.slow
 def test_bits_do_not_depend_on_compilation(subject):
     trial = Trial(subject, fixed_sample(subject))
     torch.compiler.reset()
@@ -55,7 +57,7 @@ def test_bits_do_not_depend_on_compilation(subject):
     trial.expect(trial.run(*(x[None] for x in trial.qkv), attend=compiled))
 
 
-@each_subject
+@pytest.mark.slow
 def test_bits_do_not_depend_on_the_process(subject, tmp_path):
     trial = Trial(subject, fixed_sample(subject))
     qkv, keywords = [x[None] for x in trial.qkv], trial.keywords | {"return_lse": False}

@@ -10,9 +10,7 @@ import pytest
 import torch
 
 from attnpin.bench import gpu as speed
-from attnpin.bench import timing
-from attnpin.kernels.triton import primitives
-from attnpin.ops import devices
+from attnpin.bench import gpu_model, timing
 
 SCRIPT = Path(__file__).parents[3] / "scripts" / "gpu_check"
 
@@ -49,33 +47,70 @@ def test_without_a_gpu_it_says_so(program, monkeypatch, capsys, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_failed_steps_stop_nothing_and_are_reported(program, load, monkeypatch, capsys, tmp_path):
-    run = load("running").Runner.run
-    failing = [sys.executable, "-c", "raise SystemExit('out of order')"]
-    monkeypatch.setattr(
-        program.Runner, "run", lambda self, name, *_, **__: run(self, name, failing)
-    )
+@pytest.fixture
+def pretend(program, load, monkeypatch, tmp_path):
+    """Runs the program with steps that only note the report as they found it. One fails."""
+    found = {}
+
+    def step(runner, name, arguments, limit):
+        found[name] = json.loads((tmp_path / "report.json").read_text())
+        details = {"backends": ["flex", "triton", "cudnn"]} if name == "machine" else {}
+        return load("running").Result(
+            name, "failed" if name == "parity" else "passed", 1, "", details
+        )
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", [*sys.argv, *arguments])
+        return program.main(), found, json.loads((tmp_path / "report.json").read_text())
+
+    for kind in ("python", "script", "pytest"):
+        monkeypatch.setattr(program.Runner, kind, step)
     monkeypatch.setattr(program, "missing_gpu", lambda: None)
-    assert program.main() == 1
-    report = json.loads((tmp_path / "report.json").read_text())
-    assert not report["qualified"]
-    assert {step["summary"] for step in report["steps"]} == {"out of order"}
-    assert {"build", "speed", "cuda graphs"} < {step["name"] for step in report["steps"]}
+    return run
+
+
+def test_a_failed_step_stops_nothing_and_the_report_grows_as_it_goes(pretend, capsys):
+    status, found, report = pretend()
+    assert (status, report["qualified"]) == (1, False)
     assert "NOT qualified" in capsys.readouterr().out
+    order = ["parity", "model speed", "kernel speed", "recurrent kernels", "cudnn conformance"]
+    assert [name for name in found if name in order] == order
+    assert list(found)[-1] == "flex conformance"
+    midway = {step["name"]: step["status"] for step in found["kernel speed"]["steps"]}
+    assert [midway[name] for name in order[:3]] == ["failed", "passed", "unfinished"]
+    assert not any(report["qualified"] for report in found.values())
+
+
+def test_a_step_runs_alone_and_qualifies_nothing(pretend):
+    status, found, report = pretend("model-speed")
+    assert (status, list(found)) == (0, ["build", "machine", "model speed"])
+    assert not report["qualified"]
+
+
+def test_an_unknown_step_is_refused(pretend, capsys):
+    assert pretend("sped")[0] == 2
+    assert "model-speed" in capsys.readouterr().err
 
 
 def test_its_suites_exist(program):
-    arguments = [word for suite in program.suites(["triton"]).values() for word in suite]
-    paths = [program.ROOT / word for word in arguments if word.startswith("tests/")]
+    steps = [step for stage in program.stages(["triton"], False) for step in stage.steps]
+    paths = [word for step in steps for word in step.arguments if word.startswith("tests/")]
     assert paths
-    assert all(path.exists() for path in paths)
+    assert all((program.ROOT / path).exists() for path in paths)
 
 
-def test_a_step_that_hangs_is_ended(runner):
-    result = runner.run("hang", [sys.executable, "-c", "import time; time.sleep(600)"], limit=0.1)
+def test_a_step_that_hangs_is_ended(runner, load, monkeypatch):
+    monkeypatch.setattr(load("running"), "GRACE_SECONDS", 0.1)
+    result = runner.python("hang", ["-c", "import time; time.sleep(600)"], limit=0.1)
     assert result.status == "timed out"
 
 
+def test_a_failed_step_gives_its_last_line(runner):
+    result = runner.python("fail", ["-c", "raise SystemExit('out of order')"], limit=60)
+    assert (result.status, result.summary) == ("failed", "out of order")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "status", "summary"),
     [
@@ -87,7 +122,7 @@ def test_a_step_that_hangs_is_ended(runner):
 def test_a_suite_is_counted(runner, tmp_path, body, status, summary):
     source = f"import pytest\ndef test_a(): {body}\ndef test_b(): pytest.skip()"
     (tmp_path / "test_it.py").write_text(source)
-    result = runner.pytest("suite", ["test_it.py"])
+    result = runner.pytest("suite", ["test_it.py"], limit=60)
     assert (result.status, result.summary) == (status, summary)
 
 
@@ -99,16 +134,21 @@ def test_the_survey_lists_the_backends_that_can_run(load, device):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")  # SDPA's, on a kernel that isn't there
-def test_every_benchmark_runs_and_agrees_with_its_peers(load, device, monkeypatch):
-    monkeypatch.setattr(devices, "primitives", lambda x: primitives)
+def test_every_benchmark_runs_and_agrees_with_its_peers(load, device, monkeypatch, tmp_path):
+    """The operators are the CPU's here, which are quicker than the interpreter."""
     monkeypatch.setattr(timing, "_FEWEST_ROUNDS", 2)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 32, "head_dim": 16}
+    layers = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    monkeypatch.setattr(gpu_model, "SHAPE", sizes | layers)
     rows = []
-    for benchmark in speed.BENCHMARKS:
+    for benchmark in (*speed.BENCHMARKS, *gpu_model.BENCHMARKS):
         sizes = tuple(min(size, 2) if size < 1000 else 9 for size in benchmark.sizes)
-        rows.append(speed.measure(benchmark._replace(sizes=sizes), device, budget_s=0, calls=1))
+        rows.append(speed.measure(benchmark._replace(sizes=sizes, calls=1), device, budget_s=0))
+    gpu_model.pinned_and_stock.cache_clear()
     assert [row.get("error") for row in rows] == [None] * len(rows)
-    result = load("running").Result("speed", "passed", 1.0, "", {"benchmarks": rows})
-    assert all(row["name"] in load("reporting").table([result]) for row in rows)
+    report = load("reporting").Report(tmp_path, 0.0, partial=True)
+    report.add(load("running").Result("speed", "passed", 1.0, "", {"benchmarks": rows}))
+    assert all(row["name"] in report.table() for row in rows)
 
 
 def test_a_wrong_result_gets_no_speed():
