@@ -4,11 +4,13 @@ import re
 import subprocess
 import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
@@ -67,3 +69,14 @@ def registers_and_spills(compiled):
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()))
+
+
+def ptxas_complaints(compiled):
+    """Triton hides them. They include the note that tensor-core instructions were serialised."""
+    arch = compiled.metadata.target.arch
+    target = re.search(r"\.target (\w+)", compiled.asm["ptx"])[1]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "k.ptx").write_text(compiled.asm["ptx"])
+        command = [get_ptxas(arch).path, "-v", "--fmad=false", f"--gpu-name={target}", "k.ptx"]
+        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    return re.findall(r".*(?:warning|Performance Loss).*", log)

@@ -69,6 +69,7 @@ def _weights(q, k, bias, causal, scale, dropout_p, seed):
     scores = q.double() @ k.double().repeat_interleave(q.shape[1] // k.shape[1], 1).mT * scale
     if bias is not None:
         assert bias.dtype == q.dtype, "the bias must have the query's dtype"
+        assert bias.stride(-1) == 1, "torch's own check, which we bypass, wants contiguous rows"
         assert not causal, "SDPA takes a mask or is_causal, not both"
         scores = scores + bias
     if causal:
@@ -99,7 +100,6 @@ def _efficient_forward(q, k, v, bias, with_lse, dropout_p=0.0, causal=False, *, 
     assert q.shape[1] == k.shape[1], "this kernel doesn't share heads"
     if bias is not None:
         assert bias.shape == (*q.shape[:3], k.shape[2]), "the bias must be expanded"
-        assert bias.stride(3) == 1
         assert all(stride % 8 == 0 for stride in bias.stride()[:3]), "the bias is not aligned"
     out, lse, seed = _dense_forward(q, k, v, bias, causal, scale, dropout_p)
     lse = torch.nn.functional.pad(lse, (0, -lse.shape[2] % 32), value=torch.inf)

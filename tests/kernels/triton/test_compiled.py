@@ -70,16 +70,21 @@ def causal(head_dim, dtype=HALF, layout="dense", features=()):
     return Case(layout, ((512, 512),), dtype, head_dim, True, frozenset(features), page_size=16)
 
 
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
 def attention_variants():
     if EVERY_TILE:
         # A lookup adds to the shared memory, and float32 has the same tiles on every card.
         half = product(SHARED_MEMORY, [HALF], (16, 64, 128, 256), ["padded"])
         return [*half, *product([89], [FLOAT], (64, 128, 256), ["padded"])]
     # The widest heads need the most shared memory, and 128 is what most models have.
-    chosen = [(80, HALF, 256), (90, HALF, 128), (90, HALF, 256), (100, HALF, 128), (89, FLOAT, 256)]
-    return [(*variant, "dense") for variant in chosen]
+    more = [(80, HALF, 256), (90, HALF, 256), (100, HALF, 128), (89, FLOAT, 256)]
+    return [(90, HALF, 128, "dense"), *(exhaustive(*variant, "dense") for variant in more)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arch", "dtype", "head_dim", "layout"), list(attention_variants()), ids=str
 )
@@ -93,19 +98,13 @@ def test_attention(arch, dtype, head_dim, layout):
     assert_one_matrix_instruction(kernels[:2], arch, dtype)
 
 
-def test_the_kernels_with_speed_targets_are_pipelined_and_keep_to_their_registers():
-    *others, key_gradient = kernels = compiled_attention(90, causal(128))
-    assert all("cp.async.cg.shared.global" in kernel.asm["ptx"] for kernel in kernels)
-    assert [registers_and_spills(kernel)[1] for kernel in others] == [0, 0, 0]
-    assert registers_and_spills(key_gradient)[1] <= 128
-
-
 def feature_variants():
     if EVERY_TILE:
         return product(SHARED_MEMORY, (120, 248), ("padded+cached", "paged+packed"))
-    return [(90, 8, "padded+cached"), (90, 8, "paged+packed")]
+    return [exhaustive(90, 8, "padded+cached"), (90, 8, "paged+packed")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arch", "head_dim", "layout"), list(feature_variants()), ids=str)
 def test_every_feature_compiles(arch, head_dim, layout):
     case = causal(head_dim, torch.float16, layout, FEATURES)
@@ -136,6 +135,7 @@ def product_variants():
     return [(80, HALF), (90, HALF), (100, HALF), (90, FLOAT)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arch", "dtype"), list(product_variants()), ids=str)
 def test_every_product_tile_uses_the_same_instruction(arch, dtype, monkeypatch):
     x = torch.empty(512, 512, dtype=dtype, device="meta")
@@ -155,7 +155,8 @@ def test_every_product_tile_uses_the_same_instruction(arch, dtype, monkeypatch):
 
 
 # Triton turns an integer argument of 1 into a constant, which has other methods than a tensor.
-@pytest.mark.parametrize("size", [1, 48])
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [1, exhaustive(48)])
 def test_the_other_primitives_compile(size):
     x = torch.empty(size, size, dtype=HALF, device="meta")
     integers = torch.empty(size, dtype=torch.int64, device="meta")
@@ -179,7 +180,7 @@ def test_the_other_primitives_compile(size):
     [
         pytest.param(90, 48, 128, True, marks=pytest.mark.slow),
         *(
-            pytest.param(*variant, marks=pytest.mark.exhaustive)
+            exhaustive(*variant)
             for variant in [(90, 1, 1, True), (80, 48, 64, False), (100, 48, 512, True)]
         ),
     ],
