@@ -88,6 +88,7 @@ def test_no_row_of_a_huge_bias_reaches_the_kernel(handed_over):
     assert not handed_over[0][0]["bias"].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "subject", [AS_IF_ON_CPU, AS_IF_ON_GPU, replace(AS_IF_ON_GPU, invariant=True)]
 )
@@ -138,6 +139,7 @@ def graphs_compiled():
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
+@pytest.mark.slow
 @compiles_here
 def test_one_fused_kernel_serves_every_length_layout_and_window():
     before = graphs_compiled()
@@ -169,6 +171,7 @@ def test_a_cpu_kernel_never_gets_narrow_heads(handed_over, head_dim):
     assert handed_over[0][0]["q"].shape[-1] >= 24
 
 
+@pytest.mark.exhaustive
 @compiles_here
 def test_the_fused_kernel_with_every_feature():
     features = {"window", "softcap", "sinks", "alibi", "mask", "bias", "grouped", "value_dim"}
@@ -179,6 +182,7 @@ def test_the_fused_kernel_with_every_feature():
     assert_accurate(ON_CPU, q, k, v, **keywords)
 
 
+@pytest.mark.exhaustive
 @compiles_here
 def test_inductor_compiles_a_whole_call_with_symbolic_lengths():
     def attend(q, k, v, **keywords):
@@ -212,6 +216,7 @@ def test_flex_is_refused_rather_than_unfused_when_compilation_is_off():
         ON_CPU(q, q, q)
 
 
+@pytest.mark.slow
 @compiles_here
 def test_a_compiler_that_cannot_fuse_gets_a_warning():
     q = torch.zeros(1, 4, 1, 16)
@@ -219,6 +224,7 @@ def test_a_compiler_that_cannot_fuse_gets_a_warning():
         torch.compile(lambda q: attnpin.attention(q, q, q, policy="flex"), backend="eager")(q)
 
 
+@pytest.mark.slow
 @compiles_here
 def test_a_deterministic_policy_refuses_an_autotuning_compiler():
     def attend(q):
@@ -229,6 +235,7 @@ def test_a_deterministic_policy_refuses_an_autotuning_compiler():
         torch.compile(attend, mode="max-autotune", fullgraph=True)(torch.zeros(1, 4, 1, 16))
 
 
+@pytest.mark.slow
 def test_the_gpu_form_traces_and_is_marked_forward_and_backward(monkeypatch):
     """Through torch's own unfused operator, which has a backward on a CPU once let through."""
     monkeypatch.setattr(torch_flex, "_validate_device", lambda *_: None)

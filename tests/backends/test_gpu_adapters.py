@@ -44,6 +44,7 @@ def test_pitfall(name, check):
     check(on_h100(name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_feature_combinations(name):
     features = (*FEATURES, "bias gradient", "alibi_slopes gradient")
@@ -111,6 +112,7 @@ def test_the_efficient_backward_has_one_split_only_when_deterministic():
         assert aten_doubles.SPLITS[-2:] == [None, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FLASH)
 def test_the_invariant_settings_pass_the_probe(name):
     CALLS.clear()

@@ -161,6 +161,7 @@ def test_a_steady_request_forgets_layout_and_gradient_mode():
     assert sampling.steady() == training.steady() == request("h100", "sinks invariant")
 
 
+@pytest.mark.slow
 def test_the_table_in_the_docs_is_current():
     script = Path(__file__).parents[2] / "scripts" / "backend_table.py"
     checked = subprocess.run([sys.executable, script, "--check"], capture_output=True, text=True)

@@ -59,7 +59,11 @@ def batch():
     return {**padded(sequences(7, 4)), "use_cache": False}
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "deepseek_v3"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "family",
+    ["llama", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("qwen3", "deepseek_v3"))],
+)
 def test_each_family_is_marked_with_no_annotation_of_its_own(family):
     policy, expected = (DETERMINISTIC, FIXED) if family == "qwen3" else ("flex", TUNED)
     recorder = traced(attnpin.pin(tiny(family), policy), **batch())
@@ -68,6 +72,7 @@ def test_each_family_is_marked_with_no_annotation_of_its_own(family):
     assert not any("linear" in target or "silu" in target for target in marked)
 
 
+@pytest.mark.exhaustive
 def test_models_trace_the_same_graphs_in_either_order():
     policies, texts = {"tuned": "flex", "fixed": DETERMINISTIC}, {}
     for names in permutations(policies):
@@ -79,6 +84,7 @@ def test_models_trace_the_same_graphs_in_either_order():
             assert texts.setdefault(name, str(recorder.graphs[0])) == str(recorder.graphs[0])
 
 
+@pytest.mark.slow
 def test_somebody_elses_flex_call_is_never_marked():
     def theirs_ours_theirs(q):
         q = flex_attention(q, q, q)
@@ -88,6 +94,7 @@ def test_somebody_elses_flex_call_is_never_marked():
     assert traced(theirs_ours_theirs, torch.randn(1, 4, 4, 16)).marks() == [None, TUNED, None]
 
 
+@pytest.mark.slow
 def test_the_determinism_flag_takes_effect_after_the_first_call():
     recorder, q = Recorder(), torch.randn(1, 4, 2, 16)
     attend = torch.compile(lambda q: attnpin.attention(q, q, q, policy="flex"), backend=recorder)
@@ -116,11 +123,13 @@ def test_eager_calls_keep_both_variants_side_by_side(monkeypatch):
     assert options == [TUNED, FIXED]
 
 
+@pytest.mark.slow
 def test_torchtitans_variable_turns_autotuning_off(monkeypatch):
     monkeypatch.setenv("DISABLE_TORCHTITAN_FLEX_MAX_AUTOTUNE", "1")
     assert traced(attnpin.Attention("flex"), *torch.randn(3, 1, 4, 2, 16)).marks() == [FIXED]
 
 
+@pytest.mark.slow
 def test_regional_inductor_compiles_a_pinned_model(caplog):
     model = tiny(num_hidden_layers=1)
     expected, real = model(**batch()).logits, batch()["attention_mask"].bool()

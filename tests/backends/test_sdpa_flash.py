@@ -78,6 +78,7 @@ def test_a_sink_of_minus_infinity_is_no_sink():
     assert_accurate(SDPA_FLASH, q, k, v, causal=True, sinks=sinks, return_lse=True)
 
 
+@pytest.mark.slow
 def test_16_bit_gradients_stay_accurate_over_many_tiles():
     generator = torch.Generator().manual_seed(0)
     q, k, v = (

@@ -52,6 +52,7 @@ def assert_traces_whole(attend, case, compiler):
 
 # The layouts are rewritten by shared code, so between them these rows cover every pair of a layout
 # and a way of rewriting it, and every function of every kernel.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "device", "layout", "features"),
     [
@@ -82,11 +83,13 @@ def test_no_graph_break(name, device, layout, features):
     assert_traces_whole(adapter(name, device), case, "aot_eager")
 
 
+@pytest.mark.slow
 def test_no_graph_break_in_the_deterministic_efficient_backward():
     case = Case("padded", features={"bias", "bias gradient"}, training=True)
     assert_traces_whole(adapter("sdpa_efficient", H100, deterministic=True), case, "aot_eager")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "device", "layout"),
     [
@@ -143,6 +146,7 @@ def _operator_calls():
     yield flash4._forward_op, (*leaves, *[None] * 6, *settings, False, None)
 
 
+@pytest.mark.slow
 def test_the_custom_operators_pass_opcheck():
     for operator, arguments in _operator_calls():
         torch.library.opcheck(operator, arguments)

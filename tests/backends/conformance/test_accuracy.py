@@ -27,6 +27,7 @@ def layouts_accepted():
                 yield pytest.param(subject, layout, id=f"{subject}-{layout}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("subject", "layout"), list(layouts_accepted()))
 def test_feature_combinations_meet_the_accuracy_rule(subject, layout):
     wanted = cases(
@@ -46,6 +47,7 @@ def test_feature_combinations_meet_the_accuracy_rule(subject, layout):
     check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("subject", "layout"), list(layouts_accepted()))
 def test_every_accepted_feature_at_once_over_several_tiles(subject, layout):
     lengths, features = ((131, 197), (150, 150), (1, 66)), frozenset(FEATURES)
@@ -56,6 +58,7 @@ def test_every_accepted_feature_at_once_over_several_tiles(subject, layout):
     assert_accurate(subject, q, k, v, **keywords)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("subject", ONE_KERNEL, ids=str)
 def test_all_that_one_compiled_kernel_serves(subject):
     @seeded(30)

@@ -16,6 +16,7 @@ def check(subject, case, **changes):
     return assert_accurate(subject, q, k, v, **keywords | changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_feature_combinations_meet_the_accuracy_rule(subject, layout):
     @seeded(3)
@@ -31,6 +32,7 @@ def test_pitfall(subject, pitfall):
     pitfall(subject)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["padded+cached", "packed", "paged+packed"])
 def test_clear_and_edge_tiles_on_both_sides_of_a_window(subject, layout):
     features = frozenset({"window", "grouped", "sinks", "lse"})
@@ -38,12 +40,14 @@ def test_clear_and_edge_tiles_on_both_sides_of_a_window(subject, layout):
     check(subject, case)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [(8, 0), (8, 9)], ids=str)
 def test_other_cards_tiles(subject, capability):
     features = frozenset(FEATURES) - {"mask", "bias", "window"}
     check(subject, Case("cached", ((70, 140),), torch.float16, 80, True, features, training=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("head_dim", "value_dim"), [(256, 256), (192, 128), (16, 300)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_wide_heads(subject, dtype, head_dim, value_dim):
@@ -56,11 +60,13 @@ def test_wide_heads(subject, dtype, head_dim, value_dim):
     assert_accurate(subject, q, k, v, causal=True, sinks=sinks, return_lse=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [0.0, -0.25])
 def test_a_scale_that_is_not_positive(subject, scale):
     check(subject, Case(causal=True, training=True), scale=scale)
 
 
+@pytest.mark.slow
 def test_a_huge_softcap_loses_no_digits(subject):
     check(subject, Case(training=True), softcap=1e5)
 
@@ -80,12 +86,14 @@ def test_a_sink_of_minus_infinity_is_no_sink(subject):
     assert_accurate(subject, q, k[:, :3], v[:, :3], causal=True, sinks=sinks, return_lse=True)
 
 
+@pytest.mark.slow
 def test_a_group_of_more_heads_than_a_tile_has_rows(invariant):
     q = invariant.normal(1, 35, 33)[0]
     _, k, v = invariant.normal(1, 40, 1)
     assert_accurate(invariant, q, k, v, window_size=(3, 0))
 
 
+@pytest.mark.exhaustive
 def test_a_small_grid_serves_many_documents_and_many_empty_ones(invariant, monkeypatch):
     monkeypatch.setattr(attention, "_SPARE_PROGRAMS", 2)
     lengths = ((3, 3), (0, 2), (34, 36), (1, 1), (0, 0), (2, 5), (0, 3), *[(0, 0)] * 9)

@@ -14,22 +14,27 @@ SAMPLES = {
     "float32": Sample(36, 33, torch.float32, 8, (1, 1), EVERYTHING),
     "windowed": Sample(72, 69, torch.bfloat16, heads=(2, 1), features=frozenset({"window", "lse"})),
 }
+MARKS = {"causal": pytest.mark.exhaustive}
 
 
 # The host's threads take no part in a kernel, so one sample is enough for those lines.
 TRIALS = [
-    pytest.param(line, sample, id=f"{line.__name__}-{sample}")
+    pytest.param(line, sample, id=f"{line.__name__}-{sample}", marks=MARKS.get(sample, ()))
     for line in LINES
     for sample in (["float32"] if "thread" in line.__name__ else SAMPLES)
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("line", "sample"), TRIALS)
 def test_bits_do_not_depend_on(invariant, line, sample):
     line(Trial(invariant, SAMPLES[sample]))
 
 
-@pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "capability", [pytest.param((8, 0), marks=pytest.mark.exhaustive), (9, 0)], ids=str
+)
 def test_every_row_has_the_bits_of_its_visible_keys_alone(invariant, capability):
     """Rows far enough apart to share a staggered tile, with keys that need no mask among them."""
     trial = Trial(invariant, Sample(330, 200, torch.float16, heads=(2, 1)))
@@ -42,6 +47,7 @@ def test_every_row_has_the_bits_of_its_visible_keys_alone(invariant, capability)
         assert same_bits(alone_lse, lse[..., [row]])
 
 
+@pytest.mark.slow
 def test_the_checks_see_misplaced_tiles(subject):
     """Without an invariant policy, windows take the faster tiles that neighbouring rows share."""
     with pytest.raises(AssertionError, match="bits of"):

@@ -35,6 +35,7 @@ def assert_sampling_equals_training(model):
     assert torch.equal(sampled, models.rescore(model, rows, STEPS).float())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", models.FAMILIES if ON_GPU else SMALL)
 def test_sampling_equals_training(device, family):
     dtypes = [torch.float32, torch.bfloat16] if ON_GPU else [torch.float32]
@@ -52,6 +53,7 @@ def test_so_it_does_in_a_hybrid(device, family):
     assert_sampling_equals_training(attnpin.pin(model, attnpin.Policy("triton", invariant=True)))
 
 
+@pytest.mark.slow
 def test_gradients_agree_with_the_stock_model(device):
     batch = {name: x.to(device) for name, x in models.padded(models.sequences(6, 2)).items()}
     model = tiny("llama", torch.float32, device)

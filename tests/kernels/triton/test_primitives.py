@@ -59,6 +59,7 @@ def test_float32_products_are_not_tf32(device):
     assert primitives.linear(one, odd, None).item() == 2049.0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_every_tile_and_form_of_product_gives_the_same_bits(normal, dtype, capability, monkeypatch):

@@ -87,6 +87,7 @@ def far_apart(x, axis):
     return memory.as_strided(x.shape, strides).copy_(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [0, 1, 2], ids=["batch", "token", "head"])
 def test_attention_offsets_pass_32_bits(subject, axis):
     near = subject.normal(3, 3, 3)[0].half().requires_grad_()

@@ -19,6 +19,7 @@ def small(layout, device):
     return Case(layout, head_dim=8, features=FEATURES, training=True).build(device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["padded", "paged+packed"])
 def test_the_forward_operator_passes_opcheck(device, layout):
     q, k, v, keywords = small(layout, device)
@@ -26,6 +27,7 @@ def test_the_forward_operator_passes_opcheck(device, layout):
     torch.library.opcheck(torch.ops.attnpin.triton_attention, (*arguments, False))
 
 
+@pytest.mark.slow
 def test_the_backward_operator_passes_opcheck(device):
     q, k, v, keywords = small("packed", device)
     arguments = operators._flatten(checked_call(q, k, v, **keywords))
@@ -37,6 +39,7 @@ def test_the_backward_operator_passes_opcheck(device):
     )
 
 
+@pytest.mark.slow
 def test_it_compiles_whole_and_once_for_all_lengths(invariant):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
@@ -66,6 +69,7 @@ def test_it_survives_export(subject):
     assert torch.equal(program.module()(*qkv), Layer()(*qkv))
 
 
+@pytest.mark.slow
 def test_importing_the_backend_does_not_import_triton():
     program = "import sys, attnpin.backends.triton; sys.exit('triton' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)
