@@ -26,6 +26,7 @@ test: lint
 test-all: lint
 	$(PYTEST) $(ARGS)
 	$(BIN)/python scripts/sweep --jobs 2
+	$(BIN)/python scripts/versions.py
 
 sweep: $(VENV)/.dev
 	$(BIN)/python scripts/sweep --jobs 2 $(ARGS)

@@ -191,7 +191,7 @@ def test_other_models(tmp_path, make):
         ("device", "cuda NVIDIA H100"),
         ("numerics_version", 999),
         ("torch_version", "2.11.0"),
-        ("transformers_version", "5.17.0"),
+        ("transformers_version", "5.0.0"),
         ("probe_sha256", "0" * 64),
     ],
 )

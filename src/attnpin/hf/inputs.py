@@ -155,7 +155,7 @@ def _require_one_per_row(layout: Layout, message: str) -> Layout:
 
 def _send(arguments: dict[str, Any], traits: Traits, layout: Layout) -> None:
     foreign = tuple(key for key in arguments if key not in traits.parameters and key not in KNOWN)
-    layout = layout._replace(foreign=foreign)
+    layout = Layout(*layout[:4], foreign)  # torch 2.11's Dynamo can't return what `_replace` made
     if traits.takes_any_keyword and (foreign or layout.matters):
         arguments[KEYWORD] = layout
 

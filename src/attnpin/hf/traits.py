@@ -96,7 +96,8 @@ def check_mixers(name: str, model: Any) -> None:
         if _mixes_tokens(module) and module not in known:
             raise InvarianceError(
                 f"{describe(path, module)} mixes tokens in a kind of layer that has no invariant "
-                f"form. To go on, {WITHOUT_GUARANTEE}."
+                "form. The common kinds have one with transformers 5.27 or later. "
+                f"Otherwise, {WITHOUT_GUARANTEE}."
             )
 
 

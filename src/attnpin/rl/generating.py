@@ -11,6 +11,7 @@ from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCr
 from attnpin.distributed import wrappers
 from attnpin.rl import internals, media, steps
 from attnpin.rl.batches import Loop
+from attnpin.rl.inputs import takes
 from attnpin.rl.picking import Picker, one_hot
 from attnpin.rl.precision import float32_head
 
@@ -52,6 +53,8 @@ def generate(
     _add_stop_strings(config, inputs)
     loop = _Decoding(model, picker, synced, inputs.pop("streamer", None), max_rows)
     loop.objection = _asks_for_more(root, config, inputs)
+    if "cache" in inputs and not takes(root, "cache"):  # an older transformers
+        inputs["past_key_values"] = inputs.pop("cache")
     if config.num_return_sequences > 1 and not internals.repeats_inputs_its_own_way(root):
         loop.unrepeatable = media.not_one_for_each_row(root, inputs)
     with (
