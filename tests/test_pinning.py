@@ -15,8 +15,9 @@ from support.models import INVARIANT, alone, padded, pinned, sequences, tiny
 from torch.utils.checkpoint import checkpoint
 
 import attnpin
+from attnpin.distributed.pins import policy_of
 from attnpin.hf.entries import LAST_HIDDEN
-from attnpin.hf.state import backend_of, policy_of
+from attnpin.hf.state import backend_of
 from attnpin.invariance.mode import InvariantMode
 
 ROWS = sequences(9, 5)

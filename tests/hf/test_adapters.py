@@ -13,7 +13,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import attnpin
-from attnpin.hf.state import backend_of, policy_of
+from attnpin.distributed.pins import policy_of
+from attnpin.hf.state import backend_of
 
 ROWS = sequences(9, 5)
 

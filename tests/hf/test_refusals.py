@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import attnpin
-from attnpin.hf.state import policy_of
+from attnpin.distributed.pins import policy_of
 
 ROWS = sequences(9, 5)
 BATCH = padded(ROWS)

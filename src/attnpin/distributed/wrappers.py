@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from attnpin.records.torch_internals import fsdp_cast
+
 _GENERATE = "_attnpin_generate"
 # The attributes in which torch.compile, FSDP1 and activation checkpointing keep what they wrap.
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
@@ -74,8 +76,7 @@ def is_flattened(parameter: Tensor) -> bool:
 
 def gathered_dtype(model: nn.Module) -> torch.dtype | None:
     """What FSDP2 casts the weights to as it gathers them, if anything."""
-    units: list[Any] = [module for module in model.modules() if is_unit(module)]
-    casts = (unit._get_fsdp_state()._mp_policy.param_dtype for unit in units)
+    casts = (fsdp_cast(module) for module in model.modules() if is_unit(module))
     return next(filter(None, casts), None)
 
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from attnpin.dispatch.api import explain
 from attnpin.dispatch.environment import Resolved
-from attnpin.distributed.pins import policy_of as policy_of
+from attnpin.distributed.pins import policy_of
 from attnpin.distributed.wrappers import unwrap
 from attnpin.hf import attention, experts, internals, layers, mixers
 from attnpin.hf.audits import Audit

@@ -40,6 +40,11 @@ def global_hook_tables() -> tuple[dict[int, Any], dict[int, Any]]:
     return all_modules._global_forward_pre_hooks, all_modules._global_forward_hooks
 
 
+def fsdp_cast(unit: Any) -> torch.dtype | None:
+    """The `param_dtype` of the policy that `fully_shard` was given."""
+    return unit._get_fsdp_state()._mp_policy.param_dtype
+
+
 def writes_in_place(operator: Any) -> bool:
     return operator._schema.is_mutable
 

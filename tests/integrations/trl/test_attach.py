@@ -19,7 +19,7 @@ from support.training import grpo_trainer, logged, train_exactly, weights
 from trl.generation import VLLMGeneration
 
 import attnpin
-from attnpin.hf.state import policy_of
+from attnpin.distributed.pins import policy_of
 from attnpin.integrations.trl import attach, internals
 
 pytestmark = pytest.mark.slow

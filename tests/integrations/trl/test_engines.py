@@ -63,7 +63,7 @@ def test_the_control_with_trls_own_merged_weights_fails(tmp_path):
 
 @isolated
 def test_pairings_that_cannot_match_are_refused_before_the_first_step(tmp_path):
-    from attnpin.hf.state import policy_of
+    from attnpin.distributed.pins import policy_of
     from attnpin.integrations.trl import attach
 
     model = saved(tmp_path, dtype=torch.bfloat16).float()

@@ -5,8 +5,8 @@ from typing import Any, TypeVar, get_args
 from torch import nn
 from trl import GRPOTrainer, RLOOTrainer
 
+from attnpin.distributed.pins import policy_of
 from attnpin.distributed.wrappers import unwrap
-from attnpin.hf.state import policy_of
 from attnpin.integrations.trl import internals
 from attnpin.integrations.trl.attachment import GRPOAttachment, RLOOAttachment
 from attnpin.integrations.trl.comparing import OnMismatch

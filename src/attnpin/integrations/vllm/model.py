@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from vllm.compilation.decorators import support_torch_compile
 from vllm.distributed import get_tp_group
 
+from attnpin.distributed.pins import policy_of
 from attnpin.hf.layout import KEYWORD, Layout
-from attnpin.hf.state import policy_of
 from attnpin.integrations.vllm import internals, loading, states
 from attnpin.integrations.vllm.caches import Caches
 from attnpin.integrations.vllm.detection import Detector, detect
