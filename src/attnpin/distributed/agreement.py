@@ -43,7 +43,7 @@ def check_same(
     digests = ranks.replica.collect(-1 if problem else digest, ranks.device)
     odd = len(set(digests)) > 1 or -1 in digests
     # The other replicas would wait for this one in FSDP2's next collective.
-    odd_replicas = [odd] if ranks.dp is None else ranks.dp.collect(odd, ranks.device)
+    odd_replicas = [int(odd)] if ranks.dp is None else ranks.dp.collect(odd, ranks.device)
     if odd:
         everyone: list[Any] = [None] * ranks.replica.size
         group = ranks.replica.process_group

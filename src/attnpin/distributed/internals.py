@@ -19,7 +19,7 @@ def flattened(mesh: DeviceMesh) -> DeviceMesh:
 
 def as_weight(x: Tensor) -> Tensor:
     """The guard multiplies by a stack of weights, and knows one as an `nn.Parameter`."""
-    x._is_param = True  # type: ignore[attr-defined]
+    x._is_param = True
     return x
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -98,7 +98,7 @@ def local_parameters(module: nn.Module, ranks: Ranks, last: bool = False) -> Ite
     A split one stays a DTensor to all but its own module, so that reading it fails loudly.
     `last` is as for `Group.gather`.
     """
-    swapped = [
+    swapped: list[tuple[Any, str, Any]] = [
         (holder._parameters, name, parameter)
         for holder in _within_reach(module)
         for name, parameter in holder._parameters.items()
@@ -109,7 +109,7 @@ def local_parameters(module: nn.Module, ranks: Ranks, last: bool = False) -> Ite
     try:
         with DisableTorchFunction():
             for table, name, parameter in swapped:
-                table[name] = as_weight(_local(parameter, ranks, last))  # type: ignore[assignment]
+                table[name] = as_weight(_local(parameter, ranks, last))
         yield
     finally:
         for table, name, parameter in swapped:
