@@ -5,6 +5,7 @@ import torch
 import transformers
 from support import models
 from support.models import INVARIANT, WINDOW, alone, packed, padded, pinned, sequences, tiny
+from sweep.building import build
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnpin
@@ -244,3 +245,21 @@ def test_other_patterns_agree_with_stock(family, changes, keywords):
     expected = models.real_logits(model, batch, **keywords)
     found = models.real_logits(attnpin.pin(model, "native"), batch, **keywords)
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
+
+
+def greedy_logits(model, row, cache=None):
+    options = {"output_logits": True, "return_dict_in_generate": True, "past_key_values": cache}
+    output = model.generate(row[None], min_new_tokens=3, max_new_tokens=3, **options)
+    return output.sequences, torch.cat(output.logits)
+
+
+def test_a_full_mask_that_no_layer_uses_is_no_objection_to_a_sliding_cache():
+    model = attnpin.pin(build("ministral", layer_types=["sliding_attention"] * 2), INVARIANT)
+    ids, sampled = greedy_logits(model, sequences(3 * model.config.sliding_window)[0])
+    assert torch.equal(sampled, model(ids).logits[0, -4:-1])
+
+
+def test_a_cache_that_drops_keys_is_refused_by_layers_that_see_them_all():
+    cache = transformers.DynamicCache(config=tiny("mistral").config)
+    with pytest.raises(attnpin.InvarianceError, match="has dropped keys"):
+        greedy_logits(pinned("llama"), sequences(3 * WINDOW)[0], cache)

@@ -160,10 +160,7 @@ def as_one_process(mesh, model_type):
     """For any type: a padded pass, its gradients, and decoding."""
     from sweep.building import build
 
-    # As released. With sliding layers alone, Ministral builds a full mask that no layer uses.
-    mixed = {"layer_types": ["full_attention", "sliding_attention"]}
-    changes = mixed if model_type == "ministral" else {}
-    alone, model = (attnpin.pin(build(model_type, **changes), INVARIANT) for _ in range(2))
+    alone, model = (attnpin.pin(build(model_type), INVARIANT) for _ in range(2))
     attnpin.parallelize(model, mesh)
     drawn = sample(alone)
     assert all(map(torch.equal, sample(model), drawn))

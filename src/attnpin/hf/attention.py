@@ -18,7 +18,7 @@ from attnpin.hf.masks import Visibility, visibility
 from attnpin.invariance.forwards import forward_of
 from attnpin.invariance.refusals import dropout_refusal
 from attnpin.padding import pad, take_rows
-from attnpin.records.errors import BackendError
+from attnpin.records.errors import BackendError, InvarianceError
 from attnpin.records.torch_internals import DisableTorchFunction
 
 
@@ -65,6 +65,11 @@ def attend(
         if isinstance(stand_in := forward_of(module), Temperature):
             q = stand_in.scaled(q, _ranks(layout, q, k))
         seen = _unmasked(module, q, k, layout, extras) if attention_mask is None else attention_mask
+        if isinstance(seen, Visibility) and seen.lacks_keys:
+            raise InvarianceError(
+                "The cache has dropped keys that this model's mask still covers, so decoding would "
+                "differ from one pass. Pass a cache that keeps every key: DynamicCache()."
+            )
         if extras.get("indices") is not None:
             seen = _selected(module, seen, extras["indices"])
         if layout.engine is not None:

@@ -52,6 +52,7 @@ class Visibility(NamedTuple):
     packings: tuple[Packing, Packing] | None = None  # of queries and keys, in place of key_mask
     shape: tuple[int, ...] = ()  # the dense mask's, which a model inside another one asks for
     chunk: int | None = None  # a query sees only the keys in its own run of this many
+    lacks_keys: bool = False  # the cache has dropped some that are still in reach
 
     # With a static cache, `generate` makes the mask early and handles it as a finished one.
     @property
@@ -128,10 +129,8 @@ def visibility(
     causal, window, chunk = pattern
     shape = (batch_size, 1, q_length, kv_length)
     if policy.invariant and kv_offset > 0 and causal and window is None and chunk is None:
-        raise InvarianceError(
-            "The cache has dropped keys that this model's mask still covers, so decoding would "
-            "differ from one pass. Pass a cache that keeps every key: DynamicCache()."
-        )
+        # Not refused here: a model whose layers all slide may build such a mask and never use it.
+        return Visibility(causal, window, attention_mask, shape=shape, lacks_keys=True)
     if chunk is not None:
         slots_S = torch.arange(q_length, device=options["device"]) + q_offset
         packings = _chunks(chunk, attention_mask, batch_size, slots_S, kv_offset, kv_length)

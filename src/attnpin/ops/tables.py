@@ -34,6 +34,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(indices)
 
 
+_gradient = operator(
+    "look_up_backward(Tensor grad, Tensor indices, SymInt rows, int padding_idx) -> Tensor",
+    _sum_by_row,
+    lambda grad, indices, rows, padding_idx: grad.new_empty((rows, grad.shape[-1])),
+)
 _look_up = operator(
     "look_up(Tensor table, Tensor indices, int padding_idx) -> Tensor",
     # Not a view, which autograd would forbid writing to.
@@ -41,11 +46,6 @@ _look_up = operator(
     lambda table, indices, padding_idx: table.new_empty((*indices.shape, table.shape[1])),
     _save,
     lambda ctx, grad: (_gradient(grad, *ctx.saved_tensors, ctx.rows, ctx.padding_idx), None, None),
-)
-_gradient = operator(
-    "look_up_backward(Tensor grad, Tensor indices, SymInt rows, int padding_idx) -> Tensor",
-    _sum_by_row,
-    lambda grad, indices, rows, padding_idx: grad.new_empty((rows, grad.shape[-1])),
 )
 
 

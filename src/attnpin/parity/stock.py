@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -45,7 +46,7 @@ def gap_from_stock(
             stack.enter_context(pin.suspended())
         stock = compute()
         dtype = _narrowest(root, stock)
-        nudge = _Nudge(torch.finfo(dtype).eps)
+        nudge = partial(_nudged, torch.finfo(dtype).eps)
         stack.enter_context(first_layer.register_forward_hook(nudge))
         nudged = compute()
     share = 1.0 if dtype.itemsize > 2 else _SHARE_HELD
@@ -53,15 +54,12 @@ def gap_from_stock(
     return StockGap(gap, max(_MARGIN * noise, _FLOOR))
 
 
-class _Nudge(NamedTuple):
-    size: float
-
-    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
-        if not isinstance(output, Tensor) or not output.is_floating_point():
-            return None
-        generator = torch.Generator().manual_seed(0)
-        signs = torch.randint(2, output.shape, generator=generator, device="cpu") * 2 - 1
-        return (output * (1 + self.size * signs.to(output.device))).to(output.dtype)
+def _nudged(size: float, module: nn.Module, args: Any, output: Any) -> Any:
+    if not isinstance(output, Tensor) or not output.is_floating_point():
+        return None
+    generator = torch.Generator().manual_seed(0)
+    signs = torch.randint(2, output.shape, generator=generator, device="cpu") * 2 - 1
+    return (output * (1 + size * signs.to(output.device))).to(output.dtype)
 
 
 def _narrowest(root: nn.Module, output: Tensor) -> torch.dtype:

@@ -142,4 +142,5 @@ def current_trace() -> Trace | None:
         return Trace(translator.output, "export", compiler)
     if not isinstance(compiler, WrapBackendDebug):  # as when compiling ahead of time
         return Trace(translator.output, "unknown", compiler)
-    return Trace(translator.output, compiler._compiler_name, compiler._torchdynamo_orig_backend)
+    name = compiler._compiler_name or "unknown"
+    return Trace(translator.output, name, compiler._torchdynamo_orig_backend)
