@@ -194,6 +194,28 @@ def test_a_step_is_fit_for_a_cuda_graph(tmp_path, family):
     assert reads == {"forward"}, reads
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_text"])
+@isolated
+def test_replayed_steps_are_exact_as_sequences_leave_and_weights_change(tmp_path, family):
+    model, passes = trainers(tmp_path, family), []
+    settings = [params(max_tokens=count) for count in (9, 12, 16, 16)]
+
+    def count_passes(wrapper):
+        stock = wrapper.forward.forward
+        wrapper.forward.forward = lambda *args: passes.append(None) or stock(*args)
+
+    with engine(tmp_path) as llm:
+        llm.apply_model(count_passes)
+        for most in (4, 1):  # a prefill, and then three steps until the first is recorded
+            passes.clear()
+            outputs = generate(llm, prompts(5, 2, 3, 4), settings)
+            assert torch.equal(*both_logprobs(model, outputs))
+            assert len(passes) == most, passes
+            changed = [(name, x.detach().mul_(1.1)) for name, x in model.named_parameters()]
+            llm.apply_model(lambda wrapper, changed=changed: wrapper.load_weights(changed))
+            llm.reset_prefix_cache()
+
+
 @isolated
 def test_overrides_of_the_config_reach_the_model(tmp_path):
     stock, rope = trainers(tmp_path), {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}
