@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 
@@ -41,8 +42,10 @@ class Replays:
         self.recorded, self.may_record = None, self._only_computes()
         if not self.may_record:
             return self.forward(input_ids, positions)
-        new = _Recording(self.model.body.model, input_ids, positions, steps)
-        hidden_NH = new.record(self.forward)
+        # In inference mode a cast would reach the recorder whole, and pass for a view.
+        with torch.inference_mode(False), torch.no_grad():
+            new = _Recording(self.model.body.model, input_ids, positions, steps)
+            hidden_NH = new.record(self.forward)
         self.may_record = new.replay is not None
         self.recorded = new if self.may_record else None
         return hidden_NH
