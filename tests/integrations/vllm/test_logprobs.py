@@ -1,4 +1,5 @@
 import traceback
+from unittest import mock
 
 import pytest
 import torch
@@ -181,12 +182,15 @@ def test_a_step_is_fit_for_a_cuda_graph(tmp_path, family):
                     pages_NP=pad(step.pages_NP, (0, 0, 0, 2)),
                     slots_T=pad(step.slots_T, (0, 2), value=-1),
                 )
-            with Reads():
+            # In inference mode, some reads would arrive under other names.
+            with torch.inference_mode(False), torch.no_grad(), as_if_capturing, Reads():
                 int(positions[0])  # the control
                 return stock(pad(input_ids, (0, 2)), pad(positions, (0, 2)))[:-2]
 
-        stock, wrapper.forward = wrapper.forward, forward
+        stock, wrapper.forward = wrapper.forward.forward, forward
 
+    capturing = "transformers.utils.import_utils.is_cuda_stream_capturing"
+    as_if_capturing = mock.patch(capturing, lambda: True)
     model, reads, pad = trainers(tmp_path, family), set(), torch.nn.functional.pad
     with engine(tmp_path) as llm:
         llm.apply_model(watch)
