@@ -190,7 +190,7 @@ def test_a_step_is_fit_for_a_cuda_graph(tmp_path, family):
         stock, wrapper.forward = wrapper.forward.forward, forward
 
     capturing = "transformers.utils.import_utils.is_cuda_stream_capturing"
-    as_if_capturing = mock.patch(capturing, lambda: True)
+    as_if_capturing = mock.patch(capturing, return_value=True)
     model, reads, pad = trainers(tmp_path, family), set(), torch.nn.functional.pad
     with engine(tmp_path) as llm:
         llm.apply_model(watch)
