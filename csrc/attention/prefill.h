@@ -53,6 +53,7 @@ class PackedKeys {
 class Prefill {
  public:
   static constexpr i64 kTileKeys = PackedKeys::kTileKeys, kTileSize = kTileKeys * kBlockRows;
+  static constexpr int kVectors = kBlockRows / kLanes;
 
   // `scores` holds `kept_tiles` between the passes, and one more for those computed twice.
   Prefill(const RowBlock& block, PackedKeys& k, PackedKeys& v, float* scores, i64 kept_tiles)
@@ -95,6 +96,10 @@ class Prefill {
     if (!tile.load_offsets(offsets_.data())) return false;
     float* values = scores(t);
     tile.dot(k_.tile(tile_keys(t)), queries_, k_.depth(), values, next);
+    if (tile.is_plain() && block_.vectors == kVectors) {
+      scale_all(values, tile_keys(t).size());
+      return true;
+    }
     for (i64 v = 0; v < block_.vectors; ++v) {
       Vec largest = load(tops_ + v * kLanes);
       tile.each_score(v, values, [&](i64 at, Score score) {
@@ -105,6 +110,23 @@ class Prefill {
       store(tops_ + v * kLanes, largest);
     }
     return true;
+  }
+
+  // The usual tile, in the order of memory.
+  void scale_all(float* values, i64 keys) {
+    const float scale = call_.scale;
+    Vec largest[kVectors];
+    ATTNPIN_UNROLL for (int v = 0; v < kVectors; ++v) largest[v] = load(tops_ + v * kLanes);
+    for (; keys > 0; --keys, values += kBlockRows) {
+      ATTNPIN_UNROLL for (int v = 0; v < kVectors; ++v) {
+        float* at = values + v * kLanes;
+        if (v * kLanes % 16 == 0) prefetch(reinterpret_cast<const char*>(at), 4 * kTileSize);
+        const Vec score = load(at) * scale;
+        largest[v] = larger(score, largest[v]);
+        store(at, score);
+      }
+    }
+    ATTNPIN_UNROLL for (int v = 0; v < kVectors; ++v) store(tops_ + v * kLanes, largest[v]);
   }
 
   void sum(i64 t, const Lines& next) {

@@ -50,12 +50,15 @@ class ScoreTile {
     }
   }
 
+  // If so, every score is dot * scale.
+  bool is_plain() const { return all_in_reach_ && scorer_.plain(); }
+
   // Calls use(index, score) down the keys, for the rows of vector `v`.
   template <class Use>
   ATTNPIN_INLINE void each_score(i64 v, const float* dots, const Use& use) const {
     const Scorer scorer = scorer_;
     const i64 end = keys_.size() * kBlockRows;
-    if (all_in_reach_ && scorer.plain()) {
+    if (is_plain()) {
       _Pragma("GCC unroll 2") for (i64 at = v * kLanes; at < end; at += kBlockRows) {
         use(at, Score{load(dots + at) * scorer.scale, splat(1.0f)});
       }

@@ -44,6 +44,28 @@ struct Factor {
   }
 };
 
+// Where a product's sums go. A local one stays in registers, which the call's own fields can't.
+struct Output {
+  DType dtype, bias_dtype;
+  char* data;
+  i64 stride;
+  const char* bias;
+
+  Output(const Matmul& call, i64 batch)
+      : dtype(call.out.dtype),
+        bias_dtype(call.bias.dtype),
+        data(call.out.at(batch)),
+        stride(call.out.stride[1]),
+        bias(call.bias ? call.bias.data : nullptr) {}
+
+  // Adds the bias, or else +0, which turns a sum of -0 into the +0 that padded paths give.
+  ATTNPIN_INLINE void finish(i64 row, i64 column, Vec sums, i64 count) const {
+    sums += 0.0f;
+    if (bias) sums += read(bias_dtype, bias, column, count);
+    write(dtype, data + row * stride, column, sums, count);
+  }
+};
+
 // One product of a batch.
 struct Product {
   const Matmul& call;
@@ -53,22 +75,17 @@ struct Product {
   Factor b{call.b.dtype,   call.b.at(batch), call.b.size[2],
            call.b.size[1], call.b.stride[2], call.b.stride[1]};
 
-  // Adds the bias, or else +0, which turns a sum of -0 into the +0 that padded paths give.
-  ATTNPIN_INLINE void finish(i64 row, i64 column, Vec sums, i64 count) const {
-    sums += 0.0f;
-    if (call.bias) sums += read(call.bias.dtype, call.bias.data, column, count);
-    write(call.out.dtype, call.out.at(batch, row), column, sums, count);
-  }
-
   void finish(Range rows, Range columns, const float* sums, i64 pitch) const {
+    const Output out(call, batch);
     for (i64 r = 0; r < rows.size(); ++r)
       for (i64 at = 0; at < columns.size(); at += kLanes)
-        finish(rows.begin + r, columns.begin + at, load(sums + r * pitch + at),
-               columns.size() - at);
+        out.finish(rows.begin + r, columns.begin + at, load(sums + r * pitch + at),
+                   columns.size() - at);
   }
 
   // The same for sums stored [column][row], padded to whole vectors both ways.
   void finish_transposed(Range rows, Range columns, const float* sums, i64 pitch) const {
+    const Output out(call, batch);
     for (i64 r = 0; r < rows.size(); r += kLanes)
       for (i64 at = 0; at < columns.size(); at += kLanes) {
         Vec block[kLanes];
@@ -76,7 +93,7 @@ struct Product {
             load(sums + (at + i) * pitch + r);
         transpose(block);
         for (i64 i = 0; i < min(kLanes, rows.size() - r); ++i)
-          finish(rows.begin + r + i, columns.begin + at, block[i], columns.size() - at);
+          out.finish(rows.begin + r + i, columns.begin + at, block[i], columns.size() - at);
       }
   }
 };
@@ -85,30 +102,36 @@ struct Product {
 inline void multiply_few_rows(const Product& product, Range columns, bool pairs) {
   const Factor &a = product.a, &b = product.b;
   const Range rows{0, a.count}, terms{0, a.depth};
-  const i64 x_pitch = FewRows::pitch(a.depth);
-  const Scratch x_words(round_up(a.count, kLanes) * x_pitch);
-  for (i64 r = 0; r < a.count; ++r)
-    for (i64 at = round_up(a.depth, kLanes); at < x_pitch; at += kLanes)
-      store(x_words.data() + r * x_pitch + at, Vec{});
-  const Packed x = a.pack_by_vector(rows, terms, false, x_words.data(), x_pitch);
+  const auto pack_rows = [&](bool paired, float* to, i64 pitch) {
+    return a.pack_by_vector(rows, terms, paired, to, pitch);
+  };
+  const Lines all = b.lines(columns, terms);
 
   if (b.depth_contiguous()) {
-    const Lines all = b.lines(columns, terms);
-    const Scratch pair_words(pairs ? round_up(a.count, kLanes) * x_pitch : 0);
-    const FewRows few{
-        a.count, x,
-        pairs ? a.pack_by_vector(rows, terms, true, pair_words.data(), x_pitch) : Packed{}};
-    float sums[kFewRows * kDotLines];
-    for (i64 i = 0; i * kDotLines < all.count; ++i) {
-      const Range some{i * kDotLines, (i + 1) * kDotLines};
-      dot_lines(few, all.those_in(some), kChunk, sums, kDotLines,
-                all.those_in({some.end, some.end + kDotLines}));
-      product.finish(rows, columns.piece(i, kDotLines), sums, kDotLines);
+    const Scratch x_words(FewRows::scratch_size(a.count, a.depth));
+    const FewRows few = FewRows::of(a.count, a.depth, pairs, x_words.data(), pack_rows);
+    // Each lane works through a run of neighbouring lines. Memory serves such long streams nearly
+    // twice as fast as lines that lie side by side. Runs that would share cache sets grow by one.
+    i64 run = ceil_div(all.count, kDotLines);
+    if (run % 2 == 0 && run > 8 && run * all.stride % 2048 == 0) ++run;
+    const i64 pitch = run * kDotLines;
+    const Scratch sums(a.count * pitch);
+    for (i64 i = 0; i < run; ++i) {
+      const Lines some{all.dtype, ceil_div(all.count - i, run), all.length, all[i],
+                       run * all.stride};
+      float dots[kFewRows * kDotLines];
+      dot_lines(few, some, kChunk, dots, kDotLines, Onward{});
+      for (i64 r = 0; r < a.count; ++r)
+        for (i64 lane = 0; lane < some.count; ++lane)
+          sums.data()[r * pitch + lane * run + i] = dots[r * kDotLines + lane];
     }
+    product.finish(rows, columns, sums.data(), pitch);
     return;
   }
   constexpr i64 kStrip = 8;
-  const Lines all = b.lines(columns, terms);
+  const i64 x_pitch = round_up(a.depth, kLanes) + 16;
+  const Scratch x_words(round_up(a.count, kLanes) * x_pitch);
+  const Packed x = pack_rows(false, x_words.data(), x_pitch);
   const i64 pitch = round_up(columns.size(), 32) + 16, size = a.count * pitch;
   const Scratch totals(size), sums(size);
   for (i64 at = 0; at < a.depth; at += kStrip) {
@@ -129,7 +152,11 @@ inline void multiply_few_rows(const Product& product, Range columns, bool pairs)
 // stay in the second-level cache, and strips of `broadcast` pass over them.
 class BlockProduct {
  public:
-  static constexpr i64 kMostLanes = 256, kMostRows = 384, kStrip = 48;
+  // Many processors that stop at AVX2 have a second-level cache of 512 KiB or less.
+  static constexpr bool kSmallCache = kLanes == 8;
+  static constexpr i64 kPanelBytes = (kSmallCache ? 128 : 384) << 10;
+  static constexpr i64 kMostLanes = 256, kBestLanes = kSmallCache ? 96 : kMostLanes;
+  static constexpr i64 kMostRows = 384, kStrip = 48;
 
   BlockProduct(const Factor& broadcast, Range rows, const Factor& laned, Range lanes, bool pairs)
       : broadcast_(broadcast), laned_(laned), rows_(rows), lanes_(lanes), pairs_(pairs) {
@@ -157,9 +184,10 @@ class BlockProduct {
                   next = rows_.piece(s + (by_rows ? 2 : 1), strip_rows);
       const Lines lines = broadcast_.lines(rows, terms);
       const Packed strip =
-          in_place ? Packed{reinterpret_cast<const float*>(lines.base), lines.stride / 4}
-                   : broadcast_.pack_by_vector(rows, terms, pairs_, strip_words_.data(),
-                                               slab_words_ + 16);
+          in_place   ? Packed{reinterpret_cast<const float*>(lines.base), lines.stride / 4}
+          : by_term_ ? broadcast_.pack_by_term(rows, terms, false, strip_words_.data(), kStrip)
+                     : broadcast_.pack_by_vector(rows, terms, pairs_, strip_words_.data(),
+                                                 slab_words_ + 16);
       add_strip(strip, rows, panels, terms,
                 next.empty() ? lines.only({}) : broadcast_.lines(next, terms));
     }
@@ -177,25 +205,32 @@ class BlockProduct {
       const i64 word = word_count(c * kChunk, pairs_), depth = word_count(chunk.size(), pairs_);
       for (i64 p = 0; p < panels_; ++p) {
         if (!one_run) next.prefetch_lines(Range{0, next.count}.piece(c * panels_ + p, share));
-        multiply(sums + p * kTileWidth, pitch_, strip.from(0, word), panels[p].from(word),
-                 {rows.size(), lanes_.piece(p, kTileWidth).size(), depth},
-                 chunk.begin == 0 ? Into::overwrite : Into::add_sum, fetch);
+        const Shape shape{rows.size(), lanes_.piece(p, kTileWidth).size(), depth};
+        const Into into = chunk.begin == 0 ? Into::overwrite : Into::add_sum;
+        float* to = sums + p * kTileWidth;
+        if (by_term_)
+          multiply_transposed(to, pitch_, strip.from(word), panels[p].from(word), shape, into,
+                              fetch);
+        else
+          multiply(to, pitch_, strip.from(0, word), panels[p].from(word), shape, into, fetch);
         if (one_run) fetch.from += fetch.step * depth;
       }
     }
   }
 
-  // As many whole chunks as keep the panels within 384 KiB.
+  // As many whole chunks as keep the panels within kPanelBytes.
   i64 deepest_slab() const {
     const i64 chunk_bytes = 4 * word_count(kChunk, pairs_) * panels_ * panel_pitch_;
     const i64 chunks = ceil_div(laned_.depth, kChunk),
-              most = clamp((384 << 10) / chunk_bytes, 1, 32);
+              most = clamp(kPanelBytes / chunk_bytes, 1, 32);
     return ceil_div(chunks, ceil_div(chunks, most)) * kChunk;
   }
 
   const Factor &broadcast_, &laned_;
   const Range rows_, lanes_;
   const bool pairs_;
+  // Strips that lie term by term are copied as they are, which costs less than transposing them.
+  const bool by_term_ = !broadcast_.depth_contiguous() && !pairs_;
   const i64 panels_ = ceil_div(lanes_.size(), kTileWidth);
   const i64 panel_pitch_ = min(kTileWidth, round_up(lanes_.size(), kLanes));
   const i64 pitch_ = panels_ * panel_pitch_ + (panels_ > 1 ? 16 : 0);
@@ -219,9 +254,9 @@ inline void matmul(const Context& context, const Matmul& call) {
   const i64 wanted = batch >= 4 * threads ? 1 : threads;
   const bool pairs = context.bf16_pairs && call.a.dtype == DType::bf16;
 
-  // Blocks read such float32 weights where they lie, which pays once rows half fill a vector.
+  // Blocks read such float32 weights where they lie, which pays once rows more than fill a vector.
   const bool by_columns = Product{call, 0}.b.depth_contiguous();
-  if (m <= (by_columns && call.b.dtype == DType::f32 ? max(4, kLanes / 2) : kFewRows)) {
+  if (m <= (by_columns && call.b.dtype == DType::f32 && kLanes < 8 ? 4 : kFewRows)) {
     const i64 length =
         piece_length(n, by_columns ? 4096 : 2048, by_columns ? kDotLines : 64, wanted);
     const i64 pieces = ceil_div(n, length);
@@ -235,12 +270,16 @@ inline void matmul(const Context& context, const Matmul& call) {
   // would cost too much beside so few rows.
   const bool swap = (n < 32 && m > n) || (m <= 256 && by_columns);
   const i64 rows = swap ? n : m, lanes = swap ? m : n;
-  const i64 lane_length = piece_length(lanes, BlockProduct::kMostLanes, kTileWidth,
+  // Strips that lie term by term are slow to fetch, and are fetched again for each piece of lanes.
+  const bool cheap_strips = swap ? by_columns : Product{call, 0}.a.depth_contiguous();
+  const i64 most_lanes = cheap_strips ? BlockProduct::kBestLanes : BlockProduct::kMostLanes;
+  const i64 most_rows = BlockProduct::kMostRows * (min(lanes, most_lanes) <= 128 ? 2 : 1);
+  const i64 lane_length = piece_length(lanes, most_lanes, kTileWidth,
                                        rows < 2 * BlockProduct::kStrip * wanted ? wanted : 1);
   const i64 lane_pieces = ceil_div(lanes, lane_length);
   const bool enough = lane_pieces % wanted == 0 && lanes % lane_length == 0;
-  const i64 row_length = piece_length(rows, BlockProduct::kMostRows * (lanes <= 128 ? 2 : 1),
-                                      kTileRows, enough || lane_pieces >= 8 * wanted ? 1 : wanted);
+  const i64 row_length =
+      piece_length(rows, most_rows, kTileRows, enough || lane_pieces >= 8 * wanted ? 1 : wanted);
   const i64 row_pieces = ceil_div(rows, row_length);
   parallel_for(threads, batch * lane_pieces * row_pieces, [&](i64 task) {
     const Product product{call, task / (lane_pieces * row_pieces)};

@@ -34,10 +34,19 @@ class Upcoming {
   const char* current_ = nullptr;
 };
 
+// In place of lines to come: each line's memory runs on into that of the next call's.
+struct Onward {
+  static constexpr int kBytesAhead = 384;
+};
+
+// dot_lines takes its rows this many words of each at a time, so that one register finds them all.
+constexpr i64 kTurn = 32;
+
 // With PairStep, x is in pairs, and false means that the lines held a number too small for it.
-template <class T, int Rows, class Step>
-bool dot_lines_as(Packed x, const Lines& lines, i64 chunk, float* out, i64 out_pitch,
-                  const Lines& next) {
+template <class T, int Rows, class Step, class Next>
+__attribute__((noinline)) bool dot_lines_as(Packed x, const Lines& lines, i64 chunk, float* out,
+                                            i64 out_pitch, const Next& next) {
+  constexpr bool kOnward = std::is_same_v<Next, Onward>;
   constexpr bool kSingles = std::is_same_v<Step, SingleStep>;
   // bfloat16 is transposed two elements at a time.
   constexpr bool kPaired = std::is_same_v<T, BFloat16>;
@@ -48,11 +57,38 @@ bool dot_lines_as(Packed x, const Lines& lines, i64 chunk, float* out, i64 out_p
   const T* all_lines[kDotLines];
   for (int i = 0; i < kDotLines; ++i)
     all_lines[i] = reinterpret_cast<const T*>(lines[min(i, lines.count - 1)]);
-  Upcoming upcoming(next);
+  [[maybe_unused]] std::conditional_t<kOnward, Onward, Upcoming> upcoming(next);
   LeastExponent least;
+
+  const auto add_column = [&](Vec* sums, Bits bits, const float* x_words,
+                              int i) __attribute__((always_inline)) {
+    if constexpr (!kOnward)
+      if (i % 2 == 0 && i < kCacheLines) upcoming.template fetch<2>();
+    const auto add = [&](Bits column, const float* words) __attribute__((always_inline)) {
+      ATTNPIN_UNROLL for (int r = 0; r < Rows; ++r) {
+        sums[r] = Step::add(splat_word(words + r * kTurn), Vec(column), sums[r]);
+      }
+    };
+    if constexpr (!kSingles) {
+      least.see(bits);
+      add(earlier_high(bits), x_words + i);
+    } else if constexpr (kPaired) {
+      add(bits << 16, x_words + 2 * i);
+      add(bits & 0xffff0000u, x_words + 2 * i + 1);
+    } else {
+      add(bits, x_words + i);
+    }
+  };
 
   const auto step = [&](Vec* sums, const T* const* line, i64 at,
                         auto whole) __attribute__((always_inline)) {
+    const std::uint64_t word = kSingles ? at : at / 2;
+    const float* x_words = x.words + word / kTurn * kTurn * Rows + word % kTurn;
+    if (kOnward && at * sizeof(T) % 64 == 0) {
+      ATTNPIN_UNROLL for (int i = 0; i < kLanes; ++i) {
+        prefetch<3>(reinterpret_cast<const char*>(line[i] + at), Onward::kBytesAhead);
+      }
+    }
     const i64 count = whole ? kStep : lines.length - at;
     Vec block[kLanes];
     ATTNPIN_UNROLL for (int i = 0; i < kLanes; ++i) {
@@ -62,23 +98,10 @@ bool dot_lines_as(Packed x, const Lines& lines, i64 chunk, float* out, i64 out_p
         block[i] = read(line[i] + at, count);
     }
     transpose(block);
-    ATTNPIN_UNROLL for (int i = 0; i < kLanes; ++i) {
-      if (i % 2 == 0 && i < kCacheLines) upcoming.fetch<2>();
-      const auto add = [&](Bits column, const float* words) __attribute__((always_inline)) {
-        ATTNPIN_UNROLL for (int r = 0; r < Rows; ++r) {
-          sums[r] = Step::add(splat_word(words + r * x.pitch), Vec(column), sums[r]);
-        }
-      };
-      const Bits bits = Bits(block[i]);
-      if constexpr (!kSingles) {
-        least.see(bits);
-        add(earlier_high(bits), x.words + at / 2 + i);
-      } else if constexpr (kPaired) {
-        add(bits << 16, x.words + at + 2 * i);
-        add(bits & 0xffff0000u, x.words + at + 2 * i + 1);
-      } else {
-        add(bits, x.words + at + i);
-      }
+    if constexpr (whole) {
+      ATTNPIN_UNROLL for (int i = 0; i < kLanes; ++i) add_column(sums, Bits(block[i]), x_words, i);
+    } else {
+      for (int i = 0; i < kLanes; ++i) add_column(sums, Bits(block[i]), x_words, i);
     }
   };
 
@@ -109,24 +132,38 @@ struct FewRows {
   i64 count;
   Packed singles, pairs;
 
-  // The pitch of both forms, which must be zero past their length.
-  static i64 pitch(i64 length) { return round_up(length, 2 * kLanes) + 16; }
-  static i64 scratch_size(i64 count, i64 length) { return 2 * count * pitch(length); }
+  static i64 scratch_size(i64 count, i64 length) { return 2 * count * round_up(length, kTurn); }
+
+  // pack(pairs, to, pitch) packs the rows one after another, in either form.
+  template <class Pack>
+  static FewRows of(i64 count, i64 length, bool pairs, float* to, const Pack& pack) {
+    const i64 pitch = round_up(length, kTurn);
+    const Scratch plain(round_up(count, kLanes) * pitch);
+    const auto in_turns = [&](bool paired, float* words) {
+      const Packed rows = pack(paired, plain.data(), pitch);
+      const i64 filled = word_count(length, paired);
+      for (i64 r = 0; r < count; ++r)
+        for (i64 at = 0; at < pitch; at += kLanes)
+          store(words + at / kTurn * kTurn * count + r * kTurn + at % kTurn,
+                at < filled ? load(rows.words + r * pitch + at) : Vec{});
+      return Packed{words, kTurn, rows.least_exponent};
+    };
+    return {count, in_turns(false, to), pairs ? in_turns(true, to + count * pitch) : Packed{}};
+  }
 
   static FewRows of(const Lines& rows, Words words, float* to) {
-    const i64 step = pitch(rows.length);
-    for (i64 r = 0; r < rows.count; ++r)
-      for (i64 at = round_up(rows.length, kLanes); at < step; at += kLanes)
-        store(to + r * step + at, Vec{});
-    return {rows.count, pack(rows, Words::single, to, step),
-            words == Words::single ? Packed{} : pack(rows, words, to + rows.count * step, step)};
+    return of(rows.count, rows.length, words != Words::single, to,
+              [&](bool paired, float* plain, i64 pitch) {
+                return pack(rows, paired ? words : Words::single, plain, pitch);
+              });
   }
 };
 
 // out[r][i] = x[r] . lines[i], for up to kFewRows rows and kDotLines lines; `out` needs room for
 // that many. A new chain starts every `chunk` elements, and the chains' sums are added in order.
-inline void dot_lines(const FewRows& x, const Lines& lines, i64 chunk, float* out, i64 out_pitch,
-                      const Lines& next) {
+template <class Next>
+void dot_lines(const FewRows& x, const Lines& lines, i64 chunk, float* out, i64 out_pitch,
+               const Next& next) {
   with_constant<kFewRows>(x.count, [&](auto rows) {
     constexpr int kRows = decltype(rows)::value;
 #if defined(ATTNPIN_AVX512)

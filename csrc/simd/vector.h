@@ -270,9 +270,10 @@ ATTNPIN_INLINE void transpose(Vec (&x)[kLanes]) {
 #endif
 }
 
-// To the second-level cache. Any address will do: a prefetch never faults.
+// To the second-level cache, or with 3 to the first. Any address will do: a prefetch never faults.
+template <int Locality = 2>
 ATTNPIN_INLINE void prefetch(const char* base, i64 offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(base) + offset), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(base) + offset), 0, Locality);
 }
 
 }  // namespace attnpin::ATTNPIN_ISA
