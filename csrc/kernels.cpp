@@ -3,6 +3,7 @@
 #include "attention/backward.h"
 #include "attention/forward.h"
 #include "operators/activations.h"
+#include "operators/elementwise.h"
 #include "operators/machine.h"
 #include "operators/matmul.h"
 #include "operators/rows.h"
@@ -12,9 +13,9 @@
 namespace attnpin::ATTNPIN_ISA {
 
 extern const Kernels kernels;
-const Kernels kernels = {attention, attention_backward, matmul,         row_sum,
-                         norm,      activation,         logprobs,       logprobs_backward,
-                         scan,      scan_backward,      convolution,    convolution_backward,
-                         spin_fma,  read_memory,        pairs_are_exact};
+const Kernels kernels = {attention,   attention_backward, matmul,      row_sum,
+                         norm,        activation,         logprobs,    logprobs_backward,
+                         scan,        scan_backward,      convolution, convolution_backward,
+                         elementwise, spin_fma,           read_memory, pairs_are_exact};
 
 }  // namespace attnpin::ATTNPIN_ISA

@@ -66,6 +66,15 @@ struct Norm {
 
 enum class Activation { silu, sigmoid, gelu, gelu_tanh, softplus };
 
+enum class Arithmetic { copy, negate, add, subtract, multiply };
+
+// All have four dimensions, the last contiguous, and any float dtypes.
+struct Elementwise {
+  Arithmetic kind;
+  Tensor a, b, out;  // b is for the kinds that take two
+  Tensor places;     // optional: where along out's first dimension each of a's entries goes
+};
+
 struct Logprobs {
   Tensor logits;      // [R, V]
   Tensor tokens;      // [R], all within V
@@ -148,6 +157,7 @@ struct Kernels {
                       const Tensor& final);
   void (*convolution_backward)(const Context&, const Convolution&, const Documents&,
                                const ConvolutionGradients&);
+  void (*elementwise)(const Elementwise&);
   // Runs `rounds` of independent multiply-adds on each thread, and returns how many flops that was.
   double (*spin_fma)(const Context&, i64 rounds);
   // Sums a float32 vector as fast as memory allows.

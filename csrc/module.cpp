@@ -1,7 +1,9 @@
 // The Python module. Tensors arrive as (address, dtype code, shape, strides), or None.
 #include <nanobind/nanobind.h>
 
+#include <functional>
 #include <utility>
+#include <vector>
 
 #include "attention/plan.h"
 #include "isa.h"
@@ -81,6 +83,34 @@ using View = nb::handle;
 
 Context context(Set set, int threads) { return {threads < 1 ? 1 : threads, set.bf16_pairs}; }
 
+// Calls of the kernels, kept to be run again on the same memory. Each checks its arguments anew.
+struct Program {
+  std::vector<std::function<void()>> steps;
+};
+
+thread_local Program* listening = nullptr;
+
+template <class Step>
+void run(const Step& step) {
+  if (listening) return listening->steps.push_back(step);
+  const nb::gil_scoped_release unlocked;
+  step();
+}
+
+// Keeps the work that a method of an instruction set would do, in place of doing it.
+void add_step(Program& program, nb::callable method, nb::tuple arguments) {
+  struct Listen {
+    explicit Listen(Program& program) { listening = &program; }
+    ~Listen() { listening = nullptr; }
+  } listen(program);
+  method(*arguments);
+}
+
+void run_steps(const Program& program) {
+  const nb::gil_scoped_release unlocked;
+  for (const auto& step : program.steps) step();
+}
+
 // For a contiguous result.
 void prepare(const Tensor& result) {
   i64 bytes = width(result.dtype);
@@ -91,10 +121,11 @@ void prepare(const Tensor& result) {
 void attention(Set set, int threads, nb::tuple inputs, nb::tuple settings, View out, View lse,
                View statistics) {
   const Attention call = attention_call(inputs, settings, out, lse, statistics);
-  const nb::gil_scoped_release unlocked;
-  check(call);
-  prepare(call.out);
-  set.kernels->attention(context(set, threads), call, Planner(call).plan());
+  run([=] {
+    check(call);
+    prepare(call.out);
+    set.kernels->attention(context(set, threads), call, Planner(call).plan());
+  });
 }
 
 void attention_backward(Set set, int threads, nb::tuple inputs, nb::tuple settings, View out,
@@ -103,17 +134,19 @@ void attention_backward(Set set, int threads, nb::tuple inputs, nb::tuple settin
   const Attention call = attention_call(inputs, settings, out, nb::none(), statistics);
   const AttentionGradients grad{batched(dout, 4), batched(dlse, 3), batched(dq, 4),
                                 batched(dk, 4),   batched(dv, 4),   batched(dsinks, 3)};
-  const nb::gil_scoped_release unlocked;
-  check(call, grad);
-  for (const Tensor* sums : {&grad.q, &grad.k, &grad.v}) prepare(*sums);
-  set.kernels->attention_backward(context(set, threads), call, Planner(call).plan(), grad);
+  run([=] {
+    check(call, grad);
+    for (const Tensor* sums : {&grad.q, &grad.k, &grad.v}) prepare(*sums);
+    set.kernels->attention_backward(context(set, threads), call, Planner(call).plan(), grad);
+  });
 }
 
 void multiply(Set set, int threads, const Matmul& call) {
-  const nb::gil_scoped_release unlocked;
-  check(call);
-  prepare(call.out);
-  set.kernels->matmul(context(set, threads), call);
+  run([=] {
+    check(call);
+    prepare(call.out);
+    set.kernels->matmul(context(set, threads), call);
+  });
 }
 
 void matmul(Set set, int threads, View a, View b, View out) {
@@ -128,52 +161,65 @@ void linear(Set set, int threads, View x, View weight, View bias, View out) {
 
 void row_sum(Set set, int threads, View x_view, View out_view) {
   const Tensor x = tensor(x_view), out = tensor(out_view);
-  const nb::gil_scoped_release unlocked;
-  require_rows(x, "x", {x.size[0], x.size[1]});
-  require_float32(out, "out", {x.size[0]});
-  set.kernels->row_sum(context(set, threads), x, out);
+  run([=] {
+    require_rows(x, "x", {x.size[0], x.size[1]});
+    require_float32(out, "out", {x.size[0]});
+    set.kernels->row_sum(context(set, threads), x, out);
+  });
 }
 
 void norm(Set set, int threads, View x, View weight, View bias, float eps, bool center,
           float weight_offset, View out) {
   const Norm call{tensor(x, 2), tensor(out, 2), tensor(weight), tensor(bias),
                   eps,          weight_offset,  center};
-  const nb::gil_scoped_release unlocked;
-  check(call);
-  set.kernels->norm(context(set, threads), call);
+  run([=] {
+    check(call);
+    set.kernels->norm(context(set, threads), call);
+  });
 }
 
 void activation(Set set, int threads, int kind, View x_view, View grad_view, View out_view) {
   const Tensor x = tensor(x_view, 1), grad = tensor(grad_view, 1), out = tensor(out_view, 1);
-  const nb::gil_scoped_release unlocked;
-  for (const Tensor* each : {&x, &out, grad ? &grad : &x}) {
-    require_rows(*each, "an activation's tensor", {x.size[0]});
-    require(each->dtype == x.dtype, "an activation's tensors must have one dtype");
-  }
-  set.kernels->activation(context(set, threads), Activation(kind), x, grad, out);
+  run([=] {
+    for (const Tensor* each : {&x, &out, grad ? &grad : &x}) {
+      require_rows(*each, "an activation's tensor", {x.size[0]});
+      require(each->dtype == x.dtype, "an activation's tensors must have one dtype");
+    }
+    set.kernels->activation(context(set, threads), Activation(kind), x, grad, out);
+  });
 }
 
 void logprobs(Set set, int threads, View logits, View tokens, float temperature, View statistics,
               View out_view) {
   const Logprobs call{tensor(logits), tensor(tokens), tensor(statistics), temperature};
   const Tensor out = tensor(out_view);
-  const nb::gil_scoped_release unlocked;
-  check(call);
-  require_float32(out, "out", {call.logits.size[0]});
-  set.kernels->logprobs(context(set, threads), call, out);
+  run([=] {
+    check(call);
+    require_float32(out, "out", {call.logits.size[0]});
+    set.kernels->logprobs(context(set, threads), call, out);
+  });
 }
 
 void logprobs_backward(Set set, int threads, View logits, View tokens, float temperature,
                        View statistics, View grad_view, View out_view) {
   const Logprobs call{tensor(logits), tensor(tokens), tensor(statistics), temperature};
   const Tensor grad = tensor(grad_view), out = tensor(out_view);
-  const nb::gil_scoped_release unlocked;
-  check(call);
-  require_float32(grad, "the gradient", {call.logits.size[0]});
-  require_rows(out, "out", {call.logits.size[0], call.logits.size[1]});
-  require(out.dtype == call.logits.dtype, "out must have the dtype of logits");
-  prepare(out);
-  set.kernels->logprobs_backward(context(set, threads), call, grad, out);
+  run([=] {
+    check(call);
+    require_float32(grad, "the gradient", {call.logits.size[0]});
+    require_rows(out, "out", {call.logits.size[0], call.logits.size[1]});
+    require(out.dtype == call.logits.dtype, "out must have the dtype of logits");
+    prepare(out);
+    set.kernels->logprobs_backward(context(set, threads), call, grad, out);
+  });
+}
+
+void elementwise(Set set, int kind, View a, View b, View places, View out) {
+  const Elementwise call{Arithmetic(kind), tensor(a), tensor(b), tensor(out), tensor(places)};
+  run([=] {
+    check(call);
+    set.kernels->elementwise(call);
+  });
 }
 
 // The orders of these tuples are those of kernels/cpu/recurrent.py.
@@ -196,11 +242,12 @@ void scan(Set set, int threads, nb::tuple inputs, nb::tuple divided, float scale
   const Scan call = scan_call(inputs, scale, normalize, delta);
   const Division division = division_of(divided);
   const Tensor out = tensor(out_view), final = tensor(final_view);
-  const nb::gil_scoped_release unlocked;
-  check(call, out, final);
-  prepare(out);
-  const DocumentList list(division, call.v, call.initial, final);
-  set.kernels->scan(context(set, threads), call, list.documents(), out, final);
+  run([=] {
+    check(call, out, final);
+    prepare(out);
+    const DocumentList list(division, call.v, call.initial, final);
+    set.kernels->scan(context(set, threads), call, list.documents(), out, final);
+  });
 }
 
 void scan_backward(Set set, int threads, nb::tuple inputs, nb::tuple divided, float scale,
@@ -210,11 +257,12 @@ void scan_backward(Set set, int threads, nb::tuple inputs, nb::tuple divided, fl
   require(views.size() == 8, "a scan has 8 gradients");
   const ScanGradients grad{tensor(views[0]), tensor(views[1]), tensor(views[2]), tensor(views[3]),
                            tensor(views[4]), tensor(views[5]), tensor(views[6]), tensor(views[7])};
-  const nb::gil_scoped_release unlocked;
-  check(call, grad);
-  for (const Tensor* result : {&grad.q, &grad.k, &grad.v}) prepare(*result);
-  const DocumentList list(division, call.v, call.initial, grad.final);
-  set.kernels->scan_backward(context(set, threads), call, list.documents(), grad);
+  run([=] {
+    check(call, grad);
+    for (const Tensor* result : {&grad.q, &grad.k, &grad.v}) prepare(*result);
+    const DocumentList list(division, call.v, call.initial, grad.final);
+    set.kernels->scan_backward(context(set, threads), call, list.documents(), grad);
+  });
 }
 
 Convolution convolution_call(nb::tuple views, i64 kept, bool silu) {
@@ -227,11 +275,12 @@ void convolution(Set set, int threads, nb::tuple inputs, nb::tuple divided, i64 
   const Convolution call = convolution_call(inputs, kept, silu);
   const Division division = division_of(divided);
   const Tensor out = tensor(out_view), final = tensor(final_view);
-  const nb::gil_scoped_release unlocked;
-  check(call, out, final);
-  prepare(out);
-  const DocumentList list(division, call.x, call.initial, final);
-  set.kernels->convolution(context(set, threads), call, list.documents(), out, final);
+  run([=] {
+    check(call, out, final);
+    prepare(out);
+    const DocumentList list(division, call.x, call.initial, final);
+    set.kernels->convolution(context(set, threads), call, list.documents(), out, final);
+  });
 }
 
 void convolution_backward(Set set, int threads, nb::tuple inputs, nb::tuple divided, i64 kept,
@@ -241,11 +290,12 @@ void convolution_backward(Set set, int threads, nb::tuple inputs, nb::tuple divi
   require(views.size() == 6, "a convolution has 6 gradients");
   const ConvolutionGradients grad{tensor(views[0]), tensor(views[1]), tensor(views[2]),
                                   tensor(views[3]), tensor(views[4]), tensor(views[5])};
-  const nb::gil_scoped_release unlocked;
-  check(call, grad);
-  prepare(grad.x);
-  const DocumentList list(division, call.x, call.initial, grad.final);
-  set.kernels->convolution_backward(context(set, threads), call, list.documents(), grad);
+  run([=] {
+    check(call, grad);
+    prepare(grad.x);
+    const DocumentList list(division, call.x, call.initial, grad.final);
+    set.kernels->convolution_backward(context(set, threads), call, list.documents(), grad);
+  });
 }
 
 double spin_fma(Set set, int threads, i64 rounds) {
@@ -282,12 +332,17 @@ NB_MODULE(_core, module) {
   define(methods, "activation", activation);
   define(methods, "logprobs", logprobs);
   define(methods, "logprobs_backward", logprobs_backward);
+  define(methods, "elementwise", elementwise);
   define(methods, "scan", scan);
   define(methods, "scan_backward", scan_backward);
   define(methods, "convolution", convolution);
   define(methods, "convolution_backward", convolution_backward);
   define(methods, "spin_fma", spin_fma);
   define(methods, "read_memory", read_memory);
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<>())
+      .def("add", add_step)
+      .def("__call__", run_steps);
   module.def("instruction_sets", [] {
     nb::list sets;
     for (const InstructionSet& set : instruction_sets()) sets.append(set);

@@ -147,6 +147,18 @@ void check(const Norm& call) {
   if (call.bias) require_rows(call.bias, "bias", {length});
 }
 
+void check(const Elementwise& call) {
+  const i64* size = call.a.size;
+  const i64 room = call.places ? call.out.size[0] : size[0];
+  require_rows(call.a, "a", {size[0], size[1], size[2], size[3]});
+  if (call.b) require_rows(call.b, "b", {size[0], size[1], size[2], size[3]});
+  require_rows(call.out, "out", {room, size[1], size[2], size[3]});
+  if (!call.places) return;
+  require_indices(call.places, "places", {size[0]});
+  for (i64 i = 0; i < size[0]; ++i)
+    require(call.places.index(i) >= 0 && call.places.index(i) < room, "an index is out of range");
+}
+
 void check(const Logprobs& call) {
   const i64 rows = call.logits.size[0], vocabulary = call.logits.size[1];
   require_rows(call.logits, "logits", {rows, vocabulary});

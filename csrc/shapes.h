@@ -18,6 +18,7 @@ void check(const Attention& call);
 void check(const Attention& call, const AttentionGradients& grad);
 void check(const Matmul& call);
 void check(const Norm& call);
+void check(const Elementwise& call);
 void check(const Logprobs& call);
 void check(const Division& division, i64 batch, i64 length);
 void check(const Scan& call, const Tensor& out, const Tensor& final);

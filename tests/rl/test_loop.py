@@ -259,3 +259,12 @@ def test_a_cuda_graph_has_eagers_bits(name, monkeypatch):
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: played.append(1) or play(self))
     assert_same(sample(model, **ENDS), by_transformers(model, **ENDS))
     assert played
+
+
+@pytest.mark.slow
+def test_inference_mode_changes_nothing(replays):
+    model = pinned(dtype=torch.bfloat16)
+    with torch.inference_mode():
+        drawn = sample(model, max_new_tokens=14)
+    assert replays
+    assert_same(drawn, by_transformers(model, max_new_tokens=14))

@@ -1,7 +1,9 @@
 """Run a function's kernels again, on the same memory, without the Python that called them.
 
-On CUDA that is a graph. On a CPU it is a list of calls, each bound to its inputs and its output.
-The caller must know that the function's path through its code depends on no state that changes.
+On CUDA that is a graph. On a CPU it is a list of calls, each bound to its inputs and its output,
+of which the core runs each stretch of its own without going back to Python.
+The caller must know that the function's path through its code depends on no state that changes,
+and that no weight has moved.
 """
 
 from collections.abc import Callable
@@ -9,10 +11,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from attnpin.kernels.cpu.core import kernels
+from attnpin.kernels import graphs
+from attnpin.kernels.cpu import elementwise
+from attnpin.kernels.cpu.core import kernels, new_program
 from attnpin.kernels.recording import recorder
 from attnpin.records.torch_internals import TorchDispatchMode, dispatch_modes_open, writes_in_place
 
@@ -30,6 +34,7 @@ _WITH_OUT: dict[Any, Callable[..., Tensor]] = {
     _aten.neg.default: torch.neg,
     _aten.cat.default: torch.cat,
 }
+_TELLING = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
 _READING = frozenset({"tolist", "numpy", "__array__", "__dlpack__"})
 
 
@@ -41,34 +46,15 @@ def record(function: Replay, device: torch.device) -> tuple[Tensor, Replay | Non
     if dispatch_modes_open():  # whoever is observing would miss the replays
         return function(), None
     if device.type == "cuda":
-        return _record_graph(function, device)
-    tape = _Tape()
-    recorder.core = _Core(kernels(), tape)
+        return graphs.capture(function, device)
+    tape = _Tape(kernels())
+    recorder.core = _Core(tape)
     try:
         with _Reads(tape), tape:
             result = function()
     finally:
         recorder.core = None
     return result, partial(_play, tape.calls, tape.kept, result) if tape.whole else None
-
-
-def _record_graph(function: Replay, device: torch.device) -> tuple[Tensor, Replay | None]:
-    """The first call compiles the kernels, and shows whether a capture would fail."""
-    tape = _Tape()
-    with _Reads(tape), tape:
-        first = function()
-    if not tape.whole:
-        return first, None
-    del tape
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        result = function()
-
-    def replay() -> Tensor:
-        graph.replay()
-        return result
-
-    return first, replay
 
 
 def _play(calls: list[Callable[[], object]], kept: list[Tensor], result: Tensor) -> Tensor:
@@ -79,8 +65,11 @@ def _play(calls: list[Callable[[], object]], kept: list[Tensor], result: Tensor)
 
 
 class _Tape(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, core: Any) -> None:
         super().__init__()
+        self.core = core
+        self.program: Any = None
+        self.own: dict[int, Tensor] = {}  # what the function made, so no other code can move
         self.calls: list[Callable[[], object]] = []
         self.kept: list[Tensor] = []  # the core holds bare pointers to these
         self.bytes = 0
@@ -89,8 +78,15 @@ class _Tape(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.is_view and func is not _aten.lift_fresh.default:
-            return func(*args, **kwargs)
+        # In inference mode these arrive whole, and `to` or `reshape` would pass for a view.
+        if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+            with self:
+                return func.decompose(*args, **kwargs)
+        if (func.is_view and func is not _aten.lift_fresh.default) or func is _aten.detach_.default:
+            result = func(*args, **kwargs)
+            for x in _tensors(result) if self.whole else ():
+                self.own[id(x)] = x
+            return result
         core, recorder.core = recorder.core, None
         try:
             result = func(*args, **kwargs)
@@ -101,10 +97,10 @@ class _Tape(TorchDispatchMode):
         return result
 
     def _note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
-        given, made = _tensors((args, tuple(kwargs.values()))), _tensors(result)
         if func in _ALLOCATING:
-            self._keep(made)
+            self._keep([result])
             return result
+        given, made = _tensors((*args, *kwargs.values())), _tensors(result)
         if func is _aten.lift_fresh.default:  # a literal, which later code may write to
             result = args[0].clone()
             given, made, func = [], [result], _aten.clone.default
@@ -113,21 +109,46 @@ class _Tape(TorchDispatchMode):
         if (not constant and _depends_on_values(func, args)) or torch.Tag.inplace_view in func.tags:
             self.whole = False
         elif writes_in_place(func):
-            self.calls.append(partial(func, *args, **kwargs))
+            if not self._in_core(func, args, kwargs, made):
+                self.calls.append(partial(func, *args, **kwargs))
             self.constants -= set() if constant else sources
         elif made and not all(_memory(x) in sources for x in made):
-            self.calls.append(_writing_to(made, func, args, kwargs))
+            if not self._in_core(func, args, kwargs, made):
+                self.calls.append(_writing_to(made, func, args, kwargs))
             self.constants |= {_memory(x) for x in made} if constant else set()
             self._keep(made)
         return result
 
+    def _in_core(self, func: Any, args: Any, kwargs: Any, made: list[Tensor]) -> bool:
+        """Give the core this call, if it can do the same."""
+        given = _tensors(args)
+        if len(made) != 1 or not all(map(self._stays, given)):
+            return False
+        calls = elementwise.restated(func, args, kwargs, made[0])
+        for arguments in calls or ():
+            self.add_to_program(self.core.elementwise, arguments)
+        self.kept += given
+        return calls is not None
+
+    def _stays(self, x: Tensor) -> bool:
+        return type(x) is nn.Parameter or (type(x) is Tensor and id(x) in self.own)
+
+    def add_to_program(self, method: Any, arguments: tuple[Any, ...]) -> None:
+        if not self.calls or self.calls[-1] is not self.program:
+            self.program = new_program()
+            self.calls.append(self.program)
+        self.program.add(method, arguments)
+
     def _keep(self, made: list[Tensor]) -> None:
         self.kept += made
-        self.bytes += sum(x.nbytes for x in made)
+        for x in made:
+            self.own[id(x)] = x
+            self.bytes += x.nbytes
         if self.bytes > _MOST_BYTES:
             self.whole = False
             self.calls.clear()
             self.kept.clear()
+            self.own.clear()
 
 
 class _Reads(TorchFunctionMode):
@@ -144,14 +165,14 @@ class _Reads(TorchFunctionMode):
 
 
 class _Core:
-    def __init__(self, core: Any, tape: _Tape) -> None:
-        self._core, self._tape = core, tape
+    def __init__(self, tape: _Tape) -> None:
+        self._tape = tape
 
     def __getattr__(self, name: str) -> Callable[..., object]:
-        return partial(self._call, getattr(self._core, name))
+        return partial(self._call, getattr(self._tape.core, name))
 
     def _call(self, function: Callable[..., object], *args: Any) -> object:
-        self._tape.calls.append(partial(function, *args))
+        self._tape.add_to_program(function, args)
         if self._tape.constants:  # it may have written to one, such as a result of zeros
             self._tape.constants -= set(_pointers(args))
         return function(*args)
@@ -174,15 +195,19 @@ def _depends_on_values(func: Any, args: Any) -> bool:
     """Whether the result, or its shape, tells the host something of the inputs' values."""
     if func is _aten.index.Tensor:
         return any(index is not None and index.dtype == torch.bool for index in args[1])
-    return not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.isdisjoint(
-        func.tags
-    )
+    return not _TELLING.isdisjoint(func.tags)
 
 
 def _tensors(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
-    return [x for item in value for x in _tensors(item)] if isinstance(value, (tuple, list)) else []
+    found = []
+    for item in value if isinstance(value, (tuple, list)) else ():
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, (tuple, list)):
+            found += _tensors(item)
+    return found
 
 
 def _pointers(args: Any) -> list[int]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from attnpin.distributed.wrappers import on_any_rank
 from attnpin.rl.pages import PAGE, Pages
 from attnpin.rl.picking import FIRST_STEPS, Picker
+from attnpin.rl.rowwise import ROW_BY_ROW
 from attnpin.rl.steps import Steps
 
 # A longer prompt has a pass to itself.
@@ -58,6 +59,7 @@ class Loop:
         """The sequences. Past a row's end they hold anything."""
         self.processors, self.criteria, self.streamer = processors, criteria, streamer
         self.padding, self.synced = padding, synced
+        self.picks_whole = self.whole and not all(type(x) in ROW_BY_ROW for x in processors)
         while self.waiting or self.cohorts:
             room = self.most_rows - sum(len(cohort.slots_R) for cohort in self.cohorts)
             # A few large cohorts cost less than many small ones.
@@ -129,20 +131,23 @@ class Loop:
         rows_R, length = cohort.rows_R, self.width + cohort.step
         if length == self.ids_BL.shape[1]:
             self.ids_BL = torch.nn.functional.pad(self.ids_BL, (0, cohort.step))
-        shown_R, logits_RV = rows_R, logits_RV.float()
-        if self.whole:
-            shown_R = torch.arange(len(self.ids_BL), device=rows_R.device)
+        shown_R = torch.arange(len(self.ids_BL), device=rows_R.device) if self.whole else rows_R
+        picked_R, logits_RV = rows_R, logits_RV.float()
+        if self.picks_whole:
+            picked_R = shown_R
             logits_RV = logits_RV.new_zeros(len(shown_R), logits_RV.shape[1]).index_copy_(
                 0, rows_R, logits_RV
             )
-        before_RL = self.ids_BL[shown_R, :length]
-        tokens_R = self.picker.pick(self.processors, before_RL, logits_RV, shown_R, cohort.step)
-        tokens_R = tokens_R.where(self.picker.live_B[shown_R], self.padding)
-        self.ids_BL[shown_R, length] = tokens_R
+        before_RL = self.ids_BL[picked_R, :length]
+        tokens_R = self.picker.pick(self.processors, before_RL, logits_RV, picked_R, cohort.step)
+        if self.whole:
+            self.ids_BL[:, length] = self.padding
+            tokens_R = tokens_R.where(self.picker.live_B[picked_R], self.padding)
+        self.ids_BL[picked_R, length] = tokens_R
         if self.streamer is not None:
-            self.streamer.put(tokens_R.cpu())
+            self.streamer.put(self.ids_BL[shown_R, length].cpu())
         cohort.step += 1
-        ended_R = self.criteria(torch.cat([before_RL, tokens_R[:, None]], 1), None)
+        ended_R = self.criteria(self.ids_BL[shown_R, : length + 1], None)
         self.picker.retire(ended_R | (cohort.step == self.new_tokens), shown_R)
         stays_R = self.picker.live_B[rows_R]
         staying_R = stays_R.cpu().numpy()

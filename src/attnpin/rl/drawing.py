@@ -48,6 +48,13 @@ def draw(scores_BV: Tensor, streams_B: list[np.random.Generator]) -> Tensor:
     return tokens_B.clamp_(max=scores_BV.shape[1] - 1)  # for a row of NaNs
 
 
+def likeliest(scores_BV: Tensor) -> Tensor:
+    """The first of equals. On a CPU, NumPy finds it many times faster than torch."""
+    if scores_BV.is_cpu and scores_BV.dtype == torch.float32:
+        return torch.from_numpy(scores_BV.detach().numpy().argmax(-1))
+    return scores_BV.argmax(-1)
+
+
 def _integers(seeds: Any) -> list[int]:
     try:
         return [operator.index(s) for s in (seeds.tolist() if isinstance(seeds, Tensor) else seeds)]

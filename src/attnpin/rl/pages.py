@@ -141,7 +141,7 @@ class Pages:
     def mixer_states(self, module: nn.Module) -> MixerStates:
         if self.states_seen == len(self.states):
             shapes: Any = state_shapes(module)
-            like = {"dtype": torch.float32, "device": self.device}
+            like: dict[str, Any] = {"dtype": torch.float32, "device": self.device}
             self.states.append([x and torch.zeros(len(self.lengths), *x, **like) for x in shapes])
         self.states_seen += 1
         slots_N = self.plan.slots_N

@@ -52,7 +52,9 @@ class Picker:
             self.logprobs_NB = self.logprobs_NB.repeat(2, 1)
         process = partial(self._processed, processors, ids_RS, rows_R)
         streams = [self.streams[row] for row in rows_R.tolist()]
-        scores_RV = process(logits_RV.clone())
+        scores_RV = (
+            process(logits_RV.clone()) if len(processors) or self.placeholders else logits_RV
+        )
         tokens_R = self._choose(scores_RV, streams)
         if self.placeholders:
             self._avoid_placeholders(process, streams, logits_RV, scores_RV, tokens_R)
@@ -92,7 +94,7 @@ class Picker:
         return torch.where(real_RS, ids_RS, ids_RS[:, -1:])
 
     def _choose(self, scores_BV: Tensor, streams: list[Any]) -> Tensor:
-        return drawing.draw(scores_BV, streams) if self.samples else scores_BV.argmax(-1)
+        return drawing.draw(scores_BV, streams) if self.samples else drawing.likeliest(scores_BV)
 
     def _avoid_placeholders(
         self,

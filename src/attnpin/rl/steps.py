@@ -17,6 +17,7 @@ from attnpin.distributed.pins import pin_of
 from attnpin.hf.layout import KEYWORD, Layout
 from attnpin.invariance.trust import SnapshotWithWeights, hooks_on
 from attnpin.kernels import replay
+from attnpin.kernels.indices import fixed_indices
 from attnpin.rl import flat, precision
 from attnpin.rl.inputs import takes, without_router_loss
 from attnpin.rl.pages import Pages, Plan
@@ -38,13 +39,14 @@ class Steps:
         self.may_record = _only_computes(root)
         self.replay: replay.Replay | None = None
         self.rows = 0  # that the replay runs
+        self.moves = 0  # the pages' count when it was recorded
+        self.values = torch.empty(0)  # of its plan
 
     def prefill(self, slots: list[int], prompts: list[np.ndarray]) -> Tensor:
         """`[N, V]`: the logits that follow each prompt."""
         counts_N = np.array([len(prompt) for prompt in prompts])
         values = self.pages.extend(np.array(slots), np.concatenate(prompts), counts_N)
-        plan = Plan.within(self._placed(values), counts_N.sum(), len(slots))
-        return self._run(plan, int(counts_N.max()), prefills=True)
+        return self._run(self._placed(values), counts_N.sum(), len(slots), counts_N.max(), True)
 
     def decode(self, slots_N: np.ndarray, ids_N: np.ndarray, steps_left: int) -> Tensor:
         """`[N, V]`, which the next call may overwrite. `steps_left` is the most that can follow."""
@@ -53,12 +55,12 @@ class Steps:
             self.replay = None
         spare = self.pages.free_slots[: self.rows - rows] if self.replay is not None else []
         counts_N = (np.arange(rows + len(spare)) < rows).astype(np.int64)
-        values = self.pages.extend(np.append(slots_N, np.int64(spare)), ids_N, counts_N)
+        values = self.pages.extend(np.append(slots_N, np.array(spare, np.int64)), ids_N, counts_N)
         if self.replay is not None and self.moves == self.pages.moves:
             self.values.copy_(torch.from_numpy(values))
             return self.replay()[:rows]
         self.replay, self.rows, self.values = None, len(counts_N), self._placed(values)
-        run = partial(self._run, Plan.within(self.values, self.rows, self.rows), 1, False)
+        run = partial(self._run, self.values, self.rows, self.rows, 1, False)
         if not self.may_record or steps_left < _STEPS_TO_PAY_OFF or recording.OPEN:
             return run()[:rows]
         logits_NV, self.replay = replay.record(run, self.pages.device)
@@ -76,8 +78,10 @@ class Steps:
     def _placed(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.pages.device)
 
-    def _run(self, plan: Plan, longest: int, prefills: bool) -> Tensor:
-        self.pages.begin(plan, longest, prefills)
+    @fixed_indices()
+    def _run(self, values: Tensor, tokens: int, rows: int, longest: int, prefills: bool) -> Tensor:
+        plan = Plan.within(values, tokens, rows)
+        self.pages.begin(plan, int(longest), prefills)
         keywords: dict[str, Any] = {**self.keywords, KEYWORD: Layout(engine=self.pages)}
         last_N = plan.cu_seqlens[1:] - 1 if prefills else None
         if prefills and takes(self.root, "logits_to_keep"):

@@ -24,7 +24,8 @@ View = tuple[int, int, tuple[int, ...], tuple[int, ...]]
 
 # Loaded with the package rather than at the first call, so that it sees every later fork.
 try:
-    _SETS = importlib.import_module("attnpin.kernels.cpu._core").instruction_sets()
+    _CORE = importlib.import_module("attnpin.kernels.cpu._core")
+    _SETS = _CORE.instruction_sets()
     LOAD_ERROR = None
 except ImportError as error:
     _SETS, LOAD_ERROR = [], f"attnpin's compiled core did not load: {error}"
@@ -56,6 +57,11 @@ def _chosen() -> Any:
             f"Use one of {', '.join(available)}, or unset it."
         )
     return available[name]
+
+
+def new_program() -> Any:
+    """`add(method, arguments)` keeps a call of `kernels()`. Calling the program runs them all."""
+    return _CORE.Program()
 
 
 def view(x: Tensor | None) -> View | None:
