@@ -8,7 +8,19 @@ import torch
 from support.models import tiny
 from typer.testing import CliRunner
 
-from attnpin.bench import dispatch, groups, machine, models, padding, recurrent, results, timing
+from attnpin.bench import (
+    dispatch,
+    groups,
+    linear,
+    llama_cpp,
+    machine,
+    models,
+    padding,
+    recurrent,
+    results,
+    rl,
+    timing,
+)
 from attnpin.bench.attention import GROUPS, QUICK
 from attnpin.bench.memory import peak_bytes
 from attnpin.bench.work import OURS, Work
@@ -82,6 +94,47 @@ def test_stock_and_pinned_models_do_the_same_work(monkeypatch):
     assert torch.equal(sampling.contenders[OURS](), sampling.contenders["stock"]())
     pinned, stock = (run().logits for run in prefill.contenders.values())
     torch.testing.assert_close(pinned, stock, atol=1e-3, rtol=0)
+
+
+def test_both_linear_layers_compute_the_same():
+    work = next(linear.linear(replace(SMALL, narrowing=16)))
+    ours, theirs = (run() for run in work.contenders.values())
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_an_rl_batch_ends_alike_on_both_sides_and_its_tokens_are_counted(monkeypatch):
+    for name, value in {"PROMPT_LENGTHS": (5, 30), "MEDIAN_TOKENS": 6, "MOST_TOKENS": 24}.items():
+        monkeypatch.setattr(rl, name, value)
+    sampling, scoring = rl.rl_work(tiny("llama"))
+    drawn, stock = (run() for run in sampling.contenders.values())
+    lengths = rl.completion_lengths(16)
+    assert torch.equal(drawn.completion_mask.sum(1), lengths)
+    assert stock.shape == drawn.input_ids.shape
+    needed = 35 + int((lengths - 1).sum())
+    assert needed <= sampling.tokens_run_over_needed * needed < 16 * (30 + 23) / 2
+    assert 0.9 <= scoring.tokens_run_over_needed <= 1.1
+    ours, theirs = (run() for run in scoring.contenders.values())
+    scored = ours[:, 30:] != 0
+    torch.testing.assert_close(ours[:, 30:][scored], theirs[scored], atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_llama_cpp_samples_the_same_tokens(monkeypatch):
+    model = tiny("llama")
+    if reason := llama_cpp.objection(model.config):
+        pytest.skip(reason)
+    monkeypatch.setattr(llama_cpp, "BATCHES", (2,))
+    monkeypatch.setattr(llama_cpp, "NEW_TOKENS", 3)
+    for work in llama_cpp.llama_cpp_work(model, (torch.float32,)):
+        drawn, theirs = (run() for run in work.contenders.values())
+        assert torch.equal(drawn.input_ids[:, -3:], theirs)
+
+
+def test_a_slow_contender_is_run_less(monkeypatch):
+    monkeypatch.setattr(timing, "seconds", lambda run: run())
+    found = timing.interleave({"fast": lambda: 0.1, "slow": lambda: 3.0, "slower": lambda: 30.0}, 0)
+    assert [each.rounds for each in found.values()] == [5, 2, 1]
 
 
 def test_contenders_take_turns():

@@ -79,6 +79,7 @@ def _training_runs(tensors: list[Tensor]) -> dict[str, Run]:
 
 
 def forward(sizes: Sizes, causal: bool) -> Iterator[Work]:
+    """Flex is left out: it takes long to compile, and SDPA is faster at dense attention."""
     lengths = sizes.lengths if causal else sizes.lengths[:2]
     for dtype, length, dim in itertools.product(sizes.dtypes, lengths, sizes.head_dims):
         tensors = _inputs(length, dim, dtype)
@@ -86,7 +87,6 @@ def forward(sizes: Sizes, causal: bool) -> Iterator[Work]:
         contenders: dict[str, Run] = {
             OURS: partial(ours, *tensors, causal=causal),
             "sdpa": partial(sdpa, *theirs, is_causal=causal),
-            **sizes.flex(theirs, (lambda i, j: j <= i) if causal else None),
         }
         flops = _flops(_triangle(length) if causal else length**2, dim)
         group = "causal forward" if causal else "non-causal forward"

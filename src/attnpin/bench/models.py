@@ -16,6 +16,8 @@ from attnpin.bench.work import OURS, Work
 PROMPT_TOKENS, NEW_TOKENS = 16, 32
 PREFILL_TOKENS = 512
 TRAINING_BATCH = (4, 128)
+# With no bfloat16 products in the processor, stock is too slow for more.
+NARROW_TRAINING_BATCH = (1, 64)
 
 
 def _sample(model: Any, ids: Tensor) -> object:
@@ -24,9 +26,7 @@ def _sample(model: Any, ids: Tensor) -> object:
         ids,
         attention_mask=torch.ones_like(ids),
         do_sample=False,
-        min_new_tokens=NEW_TOKENS,
         max_new_tokens=NEW_TOKENS,
-        pad_token_id=0,
     )
 
 
@@ -41,8 +41,10 @@ def _train(model: Any, ids: Tensor) -> object:
     return torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
 
 
-def _pinned_and_stock(loaded: Any, dtype: torch.dtype) -> tuple[Any, Any]:
+def pinned_and_stock(loaded: Any, dtype: torch.dtype) -> tuple[Any, Any]:
+    """Neither knows an end of text, so that both sample as many tokens as they are told to."""
     stock = copy.deepcopy(loaded).to(dtype)
+    stock.generation_config = type(stock.generation_config)(pad_token_id=0)
     return attnpin.pin(copy.deepcopy(stock), attnpin.Policy("native", invariant=True)), stock
 
 
@@ -53,16 +55,12 @@ def model_work(loaded: Any, dtypes: tuple[torch.dtype, ...]) -> Iterator[Work]:
         ("sampling, batch 1", _sample, (1, PROMPT_TOKENS), NEW_TOKENS),
         ("sampling, batch 8", _sample, (8, PROMPT_TOKENS), NEW_TOKENS),
         (f"prefill, {PREFILL_TOKENS} tokens", _prefill, (1, PREFILL_TOKENS), PREFILL_TOKENS),
-        (
-            "training step, {} x {}".format(*TRAINING_BATCH),
-            _train,
-            TRAINING_BATCH,
-            TRAINING_BATCH[1],
-        ),
     ]
     for dtype in dtypes:
-        pinned, stock = _pinned_and_stock(loaded, dtype)
-        for name, job, shape, tokens_per_row in jobs:
+        pinned, stock = pinned_and_stock(loaded, dtype)
+        rows, length = TRAINING_BATCH if dtype == torch.float32 else NARROW_TRAINING_BATCH
+        training = f"training step, {rows} x {length}", _train, (rows, length), length
+        for name, job, shape, tokens_per_row in (*jobs, training):
             ids = torch.randint(1, vocabulary, shape, generator=rng)
             yield Work(
                 "model",
@@ -100,7 +98,7 @@ def hybrid(sizes: Sizes) -> Iterator[Work]:
     cases += [(dtype, 256, length // 4) for dtype in sizes.dtypes if dtype != torch.float32]
     for dtype, width, tokens in cases:
         loaded = _small_qwen3_5(width // sizes.narrowing, 16 // sizes.narrowing)
-        pinned, stock = _pinned_and_stock(loaded, dtype)
+        pinned, stock = pinned_and_stock(loaded, dtype)
         jobs: list[tuple[str, Callable[[Any, Tensor], object], tuple[int, int], int]] = [
             (f"training step, 1 x {tokens}", _train, (1, tokens), tokens)
         ]

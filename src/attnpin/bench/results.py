@@ -7,6 +7,8 @@ from attnpin.bench.memory import peak_bytes
 from attnpin.bench.timing import interleave
 from attnpin.bench.work import OURS, Work
 
+_QUICK_RUN_S = 0.5
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -27,6 +29,7 @@ class Result:
     contenders: dict[str, Entry]
     speedups: dict[str, float]  # each peer's median time over attnpin's
     fastest_peer: str
+    tokens_run_over_needed: float | None = None
 
     @property
     def speedup(self) -> float:
@@ -44,7 +47,8 @@ def measure(work: Work, budget_s: float) -> Result:
         least_s = timings.pop(limit.name).median_s * (work.flops or work.bytes_read) / limit.amount
     entries = {}
     for name, timing in timings.items():
-        peak, extra = peak_bytes(work.contenders[name]), None
+        worth_a_run = work.tensor_bytes or timing.median_s < _QUICK_RUN_S
+        peak, extra = peak_bytes(work.contenders[name]) if worth_a_run else None, None
         if peak is not None and work.tensor_bytes:
             extra = max(0, peak - work.result_bytes) / work.tensor_bytes
         entries[name] = Entry(
@@ -59,4 +63,5 @@ def measure(work: Work, budget_s: float) -> Result:
     ours = entries[OURS].median_s
     speedups = {name: entry.median_s / ours for name, entry in entries.items() if name != OURS}
     fastest = min(speedups, key=speedups.__getitem__)
-    return Result(work.group, work.case, limit.name if limit else None, entries, speedups, fastest)
+    named = work.group, work.case, limit.name if limit else None
+    return Result(*named, entries, speedups, fastest, work.tokens_run_over_needed)

@@ -46,5 +46,7 @@ def tables(results: list[Result]) -> list[Table]:
             table.add_row(result.case, OURS, *_cells(result.contenders[OURS]), "")
             for peer, speedup in result.speedups.items():
                 table.add_row("", peer, *_cells(result.contenders[peer]), f"{speedup:.2f}")
+            if result.tokens_run_over_needed is not None:
+                table.add_row(f"  runs {result.tokens_run_over_needed:.2f} times the tokens needed")
         made.append(table)
     return made

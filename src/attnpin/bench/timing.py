@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from attnpin.bench.work import Run
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 200
+# A contender that has been timed for this long past the budget sits out the other rounds.
+_ENOUGH_S = 4.0
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class Timing:
 
     @staticmethod
     def of(samples: list[float]) -> "Timing":
+        if len(samples) == 1:
+            return Timing(samples[0], 0.0, 1)
         low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
         return Timing(median, (high - low) / median, len(samples))
 
@@ -28,15 +32,15 @@ def seconds(run: Run) -> float:
 
 
 def interleave(contenders: dict[str, Run], budget_s: float) -> dict[str, Timing]:
-    """Rounds of one run each, after an untimed round that compiles and warms up."""
-    for run in contenders.values():
-        run()
-    names = list(contenders)
-    samples: dict[str, list[float]] = {name: [] for name in names}
+    """Rounds of one run each, after a round that warms up, and counts only for the very slow."""
+    names, enough_s = list(contenders), budget_s + _ENOUGH_S
+    first = {name: seconds(run) for name, run in contenders.items()}
+    samples = {name: [first[name]] if first[name] > 2 * enough_s else [] for name in names}
     deadline = time.perf_counter() + budget_s
     for round_number in range(_MOST_ROUNDS):
         if round_number >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
             break
         for name in names[:: -1 if round_number % 2 else 1]:
-            samples[name].append(seconds(contenders[name]))
+            if sum(samples[name]) < enough_s:
+                samples[name].append(seconds(contenders[name]))
     return {name: Timing.of(samples[name]) for name in names}

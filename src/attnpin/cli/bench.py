@@ -9,18 +9,16 @@ from typing import Annotated
 import torch
 import typer
 
-from attnpin.bench import plot, table
+from attnpin.bench import llama_cpp, plot, table
 from attnpin.bench.attention import QUICK, Sizes
-from attnpin.bench.groups import GROUPS, WITH_TRANSFORMERS
+from attnpin.bench.groups import GROUPS, LLAMA_CPP, WITH_MODEL, WITH_TRANSFORMERS
 from attnpin.bench.machine import measure_machine
-from attnpin.bench.models import model_work
 from attnpin.bench.results import measure
 from attnpin.bench.work import Work
 from attnpin.cli.loading import load_model
 from attnpin.cli.output import Json, PlainConsole, echo, print_json
 
-_MODEL = "model"
-_NAMES = (*GROUPS, _MODEL)
+_NAMES = (*GROUPS, *WITH_MODEL)
 
 
 def bench(
@@ -46,9 +44,15 @@ def bench(
     if threads is not None:
         torch.set_num_threads(threads)
     sizes = QUICK if quick else Sizes()
-    work: list[Iterator[Work]] = [GROUPS[name](sizes) for name in names if name != _MODEL]
-    if model is not None and _MODEL in names:
-        work.append(model_work(load_model(model, torch.float32, "cpu"), sizes.dtypes))
+    work: list[Iterator[Work]] = [GROUPS[name](sizes) for name in names if name in GROUPS]
+    if model is not None:
+        loaded = load_model(model, torch.float32, "cpu")
+        if LLAMA_CPP in names and (reason := llama_cpp.objection(loaded.config)):
+            if only is not None:
+                raise ValueError(f"--only has {LLAMA_CPP!r}, but {reason}")
+            echo(f"{LLAMA_CPP} is left out, since {reason}", err=True)
+            names.remove(LLAMA_CPP)
+        work += [WITH_MODEL[name](loaded, sizes) for name in names if name in WITH_MODEL]
 
     machine, results = measure_machine(), []
     for group in work:
@@ -79,8 +83,8 @@ def _chosen(only: str | None, model: str | None) -> list[str]:
             raise ValueError(f"--only has {name!r}. Choose among {', '.join(_NAMES)}.")
         if name in missing:
             raise ValueError(f"--only has {name!r}, which needs: pip install transformers")
-    if model is None and _MODEL in names:
-        raise ValueError("--only has 'model', but no model is given. Add --model NAME.")
-    if model is not None and _MODEL not in names:
-        names.append(_MODEL)
+        if model is None and name in WITH_MODEL:
+            raise ValueError(f"--only has {name!r}, but no model is given. Add --model NAME.")
+    if model is not None and WITH_MODEL.keys().isdisjoint(names):
+        names.append("model")
     return names
