@@ -15,6 +15,7 @@ from attnpin.records.errors import InvarianceError
 Run = Callable[[Any, Tensor, Tensor], Tensor]
 
 _CHUNKS = (3, 1, 2)
+_FOLLOWED = ("causal", "window", "padding", "shape")  # any other field must be at its default
 _INSTEAD = "Sample from this model with attnpin.rollout, or unset ATTNPIN_VLLM."
 
 
@@ -74,7 +75,7 @@ class Detector:
         if not seen.causal:
             return "attends to later tokens"
         for name, value in seen._asdict().items():
-            if value is not None and name not in ("causal", "window", "padding", "shape"):
+            if name not in _FOLLOWED and value is not Visibility._field_defaults[name]:
                 return f"limits what a token sees by `{name}`"
         for name, value in options.items():
             # The engine keeps these, so a tensor must be one that updates reach.
