@@ -49,7 +49,7 @@ def rl_work(loaded: Any) -> Iterator[Work]:
     ids_BP = torch.randint(1, vocabulary, (prompts, width), generator=rng)
     real_BP = (torch.arange(width, 0, -1) <= torch.tensor(PROMPT_LENGTHS)[:, None]).long()
     lengths_R = completion_lengths(prompts * SAMPLES)
-    settings = {
+    settings: dict[str, Any] = {
         "attention_mask": real_BP,
         "max_new_tokens": MOST_TOKENS,
         "num_return_sequences": SAMPLES,

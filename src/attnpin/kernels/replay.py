@@ -70,7 +70,7 @@ class _Tape(TorchDispatchMode):
         self.core = core
         self.program: Any = None
         self.own: dict[int, Tensor] = {}  # what the function made, so no other code can move
-        self.calls: list[Callable[[], object]] = []
+        self.calls: list[Any] = []
         self.kept: list[Tensor] = []  # the core holds bare pointers to these
         self.bytes = 0
         self.constants: set[int] = set()  # the memory that every replay would fill alike
