@@ -30,6 +30,7 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute which, CUdevicep
 #define UNEXPECTED { return CUDA_ERROR_NOT_SUPPORTED; }
 
 CUresult cuCtxGetCurrent(CUcontext *context) GIVES(context, (CUcontext)1)
+CUresult cuCtxGetDevice(CUdevice *device) GIVES(device, 0)
 CUresult cuDeviceGet(CUdevice *device, int number) GIVES(device, number)
 CUresult cuDriverGetVersion(int *version) GIVES(version, CUDA_VERSION)
 CUresult cuGetErrorString(CUresult error, const char **text) GIVES(text, "not in the mock driver")

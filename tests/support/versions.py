@@ -15,6 +15,7 @@ NEEDS = [
     ("transformers", "5.27", "activation_checkpointing_enable", "same_under_checkpointing"),
     ("transformers", "5.27", "a rotary table made with no product", "only_the_first_decoding_step"),
     ("transformers", "5.27", "images encoded before sampling", "rows_own_images|one_image_each"),
+    ("transformers", "5.27", "experts chosen by `auto`", "set_experts_implementation-auto"),
     ("peft", "0.22", "two adapters on parameters", "two_adapters_on_experts"),
     ("torch", "2.13", "an Inductor that keeps the bits", "inductor_keeps_eager_bits"),
 ]

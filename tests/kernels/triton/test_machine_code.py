@@ -9,15 +9,16 @@ from attnpin.dispatch.arguments import checked_call
 from attnpin.kernels.triton import attention, primitives, tiles
 
 SLOW, EXHAUSTIVE = pytest.mark.slow, pytest.mark.exhaustive
-# Bytes for each thread. dk/dv holds two accumulators, and has always needed a little.
+# Bytes for each thread. dk/dv holds two accumulators, and a packed program loops over its turns.
 SPILLS = {"key_gradient_kernel": 128}
+PACKED_SPILLS = SPILLS | {"forward_kernel": 32, "query_gradient_kernel": 72}
 
 
-def assert_clean(seen):
+def assert_clean(seen, spills=SPILLS):
     kernels = [launch.compile() for launch in seen if "index" not in launch.name]
     assert kernels
     found = [(k.name, ptxas_complaints(k), registers_and_spills(k)[1]) for k in kernels]
-    assert [x for x in found if x[1] or x[2] > SPILLS.get(x[0], 0)] == []
+    assert all(not said and size <= spills.get(name, 0) for name, said, size in found), str(found)
     assert all("cp.async.cg.shared.global" in kernel.asm["ptx"] for kernel in kernels)
 
 
@@ -37,7 +38,7 @@ def test_attention(layout):
         attention.forward(call._replace(q=q[..., :1, :, :]), True)
         if call.block_table is None:
             attention.backward(call, out, lse, out, lse)
-    assert_clean(seen)
+    assert_clean(seen, PACKED_SPILLS if "packed" in layout else SPILLS)
 
 
 @pytest.mark.parametrize(
