@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
 
@@ -14,20 +13,10 @@ from attnpin.rl.batches import Loop
 from attnpin.rl.inputs import takes
 from attnpin.rl.picking import Picker, one_hot
 from attnpin.rl.precision import float32_head
+from attnpin.rl.rowwise import ROW_BY_ROW
 
 DEFAULT_ROWS = 256
 
-# transformers' processors and criteria that treat each row by itself, wherever it lies in a batch.
-_ROW_BY_ROW_NAMES = """
-    TemperatureLogitsWarper TopKLogitsWarper TopPLogitsWarper TopHLogitsWarper MinPLogitsWarper
-    TypicalLogitsWarper EpsilonLogitsWarper EtaLogitsWarper LogitNormalization
-    RepetitionPenaltyLogitsProcessor NoRepeatNGramLogitsProcessor NoBadWordsLogitsProcessor
-    SequenceBiasLogitsProcessor SuppressTokensLogitsProcessor SuppressTokensAtBeginLogitsProcessor
-    MinLengthLogitsProcessor MinNewTokensLengthLogitsProcessor ExponentialDecayLengthPenalty
-    ForcedBOSTokenLogitsProcessor ForcedEOSTokenLogitsProcessor InfNanRemoveLogitsProcessor
-    EosTokenCriteria MaxLengthCriteria StopStringCriteria
-"""
-_ROW_BY_ROW = {getattr(transformers, name, None) for name in _ROW_BY_ROW_NAMES.split()}
 # The arguments of `generate` that say nothing about how the model is to be run.
 _NOT_FOR_THE_MODEL = frozenset(
     {"input_ids", "attention_mask", "output_router_logits", "logits_processor"}
@@ -135,7 +124,7 @@ class _Decoding:
             )
         self.padding = internals.padding_token(generation_config)
         objection = self._objection(model)
-        shown = [x for x in (*logits_processor, *stopping_criteria) if type(x) not in _ROW_BY_ROW]
+        shown = [x for x in (*logits_processor, *stopping_criteria) if type(x) not in ROW_BY_ROW]
         shown += [] if self.streamer is None else [self.streamer]
         needs_all = objection or (shown and f"its {type(shown[0]).__name__} is shown every row")
         if needs_all and self.max_rows is not None and self.max_rows < len(input_ids):
