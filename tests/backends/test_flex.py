@@ -88,7 +88,7 @@ def test_no_row_of_a_huge_bias_reaches_the_kernel(handed_over):
     assert not handed_over[0][0]["bias"].any()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "subject", [AS_IF_ON_CPU, AS_IF_ON_GPU, replace(AS_IF_ON_GPU, invariant=True)]
 )

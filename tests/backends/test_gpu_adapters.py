@@ -45,7 +45,15 @@ def test_pitfall(name, check):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(
+            name, marks=pytest.mark.exhaustive if name in ("flash3", "flash4", "cudnn") else ()
+        )
+        for name in NAMES
+    ],
+)
 def test_feature_combinations(name):
     features = (*FEATURES, "bias gradient", "alibi_slopes gradient")
 
