@@ -133,7 +133,7 @@ def test_llama_cpp_samples_the_same_tokens(monkeypatch):
 
 def test_a_slow_contender_is_run_less(monkeypatch):
     monkeypatch.setattr(timing, "seconds", lambda run: run())
-    found = timing.interleave({"fast": lambda: 0.1, "slow": lambda: 3.0, "slower": lambda: 30.0}, 0)
+    found = timing.interleave({"fast": lambda: 0.1, "slow": lambda: 2.0, "slower": lambda: 30.0}, 0)
     assert [each.rounds for each in found.values()] == [5, 2, 1]
 
 

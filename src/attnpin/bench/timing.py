@@ -8,7 +8,7 @@ from attnpin.bench.work import Run
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 200
 # A contender that has been timed for this long past the budget sits out the other rounds.
-_ENOUGH_S = 4.0
+_ENOUGH_S = 3.0
 
 
 @dataclass(frozen=True)
