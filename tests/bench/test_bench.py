@@ -127,7 +127,7 @@ def test_llama_cpp_samples_the_same_tokens(monkeypatch):
     monkeypatch.setattr(llama_cpp, "BATCHES", (2,))
     monkeypatch.setattr(llama_cpp, "NEW_TOKENS", 3)
     for work in llama_cpp.llama_cpp_work(model, (torch.float32,)):
-        drawn, theirs = (run() for run in work.contenders.values())
+        drawn, (theirs, _) = (run() for run in work.contenders.values())
         assert torch.equal(drawn.input_ids[:, -3:], theirs)
 
 
