@@ -77,6 +77,13 @@ def test_a_stock_mixer_is_given_neither_documents_nor_holes(kind, keywords):
         model(IDS, **keywords, use_cache=False)
 
 
+def test_an_indexer_that_is_not_known_takes_padding_on_the_left_only():
+    model = attnpin.pin(build("kolibri1_1"), "native")
+    model(**padded(ROWS, "left"))
+    with pytest.raises(ValueError, match="padding after a row's tokens"):
+        attnpin.score(model, **padded(ROWS, "left"))
+
+
 def test_an_indexer_takes_documents_in_one_row_only():
     model = attnpin.pin(build("deepseek_v32"), INVARIANT)
     with pytest.raises(ValueError, match="one row, unpadded"):

@@ -15,6 +15,7 @@ from support.models import (
     tiny,
     with_lora,
 )
+from sweep.building import build
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnpin
@@ -187,6 +188,14 @@ def test_a_head_that_cannot_be_run_apart_is_scored_whole_with_a_warning():
     model.register_forward_hook(sharpen)
     with pytest.warns(UserWarning, match="all of a batch's logits"):
         assert torch.equal(attnpin.score(model, **BATCH), from_whole_logits(model))
+
+
+def test_a_head_inside_another_model_is_scored_whole():
+    model = attnpin.pin(build("llama4"), INVARIANT)
+    ids = torch.arange(20, 32)[None]
+    expected = attnpin.logprobs(model(ids).logits[:, :-1], ids[:, 1:])
+    with pytest.warns(UserWarning, match="all of a batch's logits"):
+        assert torch.equal(attnpin.score(model, ids)[:, 1:], expected)
 
 
 @pytest.mark.parametrize("shape", [(0, 4), (2, 0), (2, 1)])

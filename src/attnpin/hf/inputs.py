@@ -19,6 +19,10 @@ from attnpin.records.errors import InvarianceError
 _CROSSED = ("cross_attention_mask", "image_attention_mask")
 _HOLDS_DOCUMENTS = "_attnpin_holds_documents"
 _OWN_ROWS = "Give each document its own row."
+_LEFT_ONLY = (
+    "This model's sparse attention can't be told of padding after a row's tokens. Pad on the left, "
+    "and give attnpin.score rows of one length."
+)
 _NO_CACHING = (
     "Packed documents can't share a cache with other tokens, which would see all of them. "
     "Give each document its own row, or pass no cache."
@@ -119,6 +123,8 @@ def _fit(arguments: dict[str, Any], layout: Layout, traits: Traits) -> Layout:
         if (mask_BK := padding_in(arguments)) is not None:
             message = f"{cause} to skip padding between real tokens. Pad on one side, {remedy}"
             require(has_no_holes(mask_BK.bool()), LayoutError, message)
+            if traits.has_unknown_indexer:
+                require(mask_BK[:, -1].bool().all(), LayoutError, _LEFT_ONLY)
         return _require_one_per_row(
             layout, f"{cause} where packed documents start. {_OWN_ROWS[:-1]}, {remedy}"
         )

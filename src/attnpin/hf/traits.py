@@ -38,6 +38,7 @@ class Traits(NamedTuple):
     uses_keywords: bool  # its code, and that of each module on the way to them, hands them on
     has_mixers: bool  # that take a layout
     has_indexer: bool
+    has_unknown_indexer: bool  # which may take each row to end at the last slot, as Kolibri's does
     has_temperature: bool
     blind_layer: str | None  # one that mixes tokens and can't be told of documents or padding
 
@@ -77,6 +78,7 @@ def traits_of(model: Any) -> Traits:
         uses_keywords=_hands_keywords_down(model),
         has_mixers=has_mixers,
         has_indexer=has_indexer,
+        has_unknown_indexer=innermost and not has_indexer and bool(_INDEXED & _layer_types(model)),
         has_temperature=any(isinstance(each, layers.Temperature) for each in stand_ins),
         blind_layer=_blind_layer(model, own, has_indexer) if innermost and not has_mixers else None,
     )
@@ -125,8 +127,12 @@ def _blind_layer(model: Any, own: list[tuple[str, nn.Module]], has_indexer: bool
         if _mixes_tokens(module):
             return describe(name, module)
     known = _ATTENTION_ONLY | _INDEXED if has_indexer else _ATTENTION_ONLY
-    unknown = sorted(set(getattr(model.config, "layer_types", None) or ()) - known)
+    unknown = sorted(_layer_types(model) - known)
     return f"a layer of the type {unknown[0]!r}" if unknown else None
+
+
+def _layer_types(model: Any) -> set[str]:
+    return set(getattr(model.config, "layer_types", None) or ())
 
 
 def _hands_keywords_down(module: nn.Module) -> bool:

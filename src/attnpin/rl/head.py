@@ -32,6 +32,10 @@ class Head:
         self.keywords = {"return_dict": True, **without_router_loss(root)}
         self.is_wider = has_float32_head(root)
 
+    def is_in_another_model(self) -> bool:
+        """As in Llama 4 with images, whose "decoder" then gives logits and not hidden states."""
+        return any(isinstance(m, PreTrainedModel) for m in path_to(self.root, self.layer)[1:])
+
     def talks_to_other_ranks(self) -> bool:
         """If so it must run once a pass, since ranks have different numbers of chunks."""
         inner = list(self.layer.modules())[1:]

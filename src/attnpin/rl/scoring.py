@@ -223,7 +223,11 @@ def _in_chunks(
 ) -> tuple[Tensor, Any] | None:
     """None if this model's head can't be run apart from the rest of it."""
     head = Head(model, root)
-    if not takes(root, "logits_to_keep") or head.talks_to_other_ranks():
+    if (
+        not takes(root, "logits_to_keep")
+        or head.talks_to_other_ranks()
+        or head.is_in_another_model()
+    ):
         return None
     output = forward(**_asking_for_hidden(root), logits_to_keep=1)
     hidden_BSH = (output.hidden_states or [None])[-1]
