@@ -42,7 +42,7 @@ class Replays:
         self.recorded, self.may_record = None, self._only_computes()
         if not self.may_record:
             return self.forward(input_ids, positions)
-        # In inference mode a cast would reach the recorder whole, and pass for a view.
+        # Outside inference mode, composite operators reach the recorder already taken apart.
         with torch.inference_mode(False), torch.no_grad():
             new = _Recording(self.model.body.model, input_ids, positions, steps)
             hidden_NH = new.record(self.forward)
