@@ -162,6 +162,7 @@ def test_peak_memory_sees_what_a_run_frees_again():
     assert 120 * 2**20 < peak < 160 * 2**20
 
 
+@pytest.mark.slow
 def test_the_command_prints_json_or_a_table_and_draws(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "_STREAMED_FLOATS", 2**20)
     arguments = ["bench", "--quick", "--only", "Window"]

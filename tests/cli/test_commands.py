@@ -121,6 +121,7 @@ def test_doctor_reports_a_bad_variable_and_goes_on(monkeypatch):
     assert set(report["backends"]) == set(BACKENDS)
 
 
+@pytest.mark.slow
 def test_the_package_runs_as_a_program():
     line = [sys.executable, "-m", "attnpin", "explain", "--backend", "flsh"]
     result = subprocess.run(line, capture_output=True, text=True, check=False)

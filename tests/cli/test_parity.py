@@ -33,6 +33,7 @@ def folder(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_with_no_model_it_tries_the_backends_and_a_built_in_model(monkeypatch):
     monkeypatch.setenv("ATTNPIN_EXCLUDE", "flex")  # which compiles for every line
     result = run("--json", "--device", "cpu", "--new-tokens", 4)

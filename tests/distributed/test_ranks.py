@@ -59,6 +59,7 @@ def launch(tmp_path_factory):
     return done, [json.loads(path.read_text()) for path in sorted(folder.glob("rank*.json"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_on_two_ranks(launch, scenario):
     done, ranks = launch

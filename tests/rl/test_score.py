@@ -156,6 +156,7 @@ def test_gradients_are_the_same_under_checkpointing_and_any_threads(reentrant):
         assert_same_tensors(gradients(model, attnpin.score(model, **BATCH)), expected)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_stays_compiled():
     model, graphs = pinned("gemma2"), []
 

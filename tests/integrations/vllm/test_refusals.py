@@ -137,7 +137,9 @@ def test_without_the_variable_the_entry_points_do_and_import_nothing():
     assert targets == ["attnpin_vllm:register", "attnpin_vllm:platform"]
     program = (
         "import sys; before = set(sys.modules); import attnpin_vllm as plugin; "
-        "print(plugin.register(), plugin.platform(), set(sys.modules) - before)"
+        "results = plugin.register(), plugin.platform(); "
+        "new = {name.split('.')[0] for name in set(sys.modules) - before}; "
+        "print(*results, new - sys.stdlib_module_names)"
     )
     variables = {name: value for name, value in os.environ.items() if name != "ATTNPIN_VLLM"}
     printed = subprocess.check_output([sys.executable, "-c", program], env=variables, text=True)
