@@ -68,6 +68,7 @@ def test_on_two_ranks(launch, scenario):
         assert results[scenario] is None, results[scenario]
 
 
+@pytest.mark.slow
 def test_every_scenario_is_listed_and_the_ranks_end_cleanly(launch):
     done, ranks = launch
     assert done.returncode == 0, done.stderr[-4000:]
