@@ -96,6 +96,14 @@ def never_compile_alone(code: CodeType) -> None:
     set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
+def trace_into(function: Callable[..., Any]) -> None:
+    """Have Dynamo inline one of torch's Python functions, in every later trace."""
+    from torch._dynamo.trace_rules import get_torch_obj_rule_map
+    from torch._dynamo.variables import UserFunctionVariable
+
+    get_torch_obj_rule_map()[function] = UserFunctionVariable
+
+
 def mark_dynamic(x: Tensor, dimension: int) -> None:
     from torch._dynamo import maybe_mark_dynamic
 
