@@ -16,7 +16,7 @@ EXACT_OPTIONS = {
 # Older releases drop some 16-bit roundings whatever the options say.
 INDUCTOR_CAN_BE_EXACT = bool(torch.__version__ >= "2.13.0a0")
 _GENERATE_NO_CODE = ("eager", "aot_eager", "export")
-# Dynamo would put these in its graph unseen by the guard, which does see the methods that they call.
+# Dynamo would put these in its graph unseen. The guard does see the methods that they call.
 _ALIASES = (torch.nn.functional.sigmoid, torch.nn.functional.tanh)
 
 
