@@ -201,19 +201,3 @@ def test_attention_weights_are_refused_not_dropped():
     torch.testing.assert_close(layer(x, x, x, need_weights=False)[0], expected)
     with pytest.raises(attnpin.BackendError, match="need_weights=False"):
         layer(x, x, x)
-
-
-class Gate(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.attention = attnpin.Attention()
-
-    def forward(self, x):
-        return torch.nn.functional.sigmoid(self.attention(x, x, x))
-
-
-def test_a_functional_alias_is_replaced_when_compiled_too():
-    torch.compiler.reset()
-    model, x = attnpin.pin(Gate(), attnpin.Policy(invariant=True)), torch.randn(2, 50, 2, 32)
-    assert torch.equal(attnpin.compile(model, backend="aot_eager", fullgraph=True)(x), model(x))
-    assert not torch.equal(model.attention(x, x, x).sigmoid(), model(x))

@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from attnpin.records.torch_internals import Trace, constant, current_trace, trace_into
+from attnpin.records.torch_internals import Trace, constant, current_trace
 
 # Every reduction and transcendental function is opaque to Inductor already. That leaves it adds,
 # multiplies and casts, which it must round one by one, as eager torch does.
@@ -16,8 +16,6 @@ EXACT_OPTIONS = {
 # Older releases drop some 16-bit roundings whatever the options say.
 INDUCTOR_CAN_BE_EXACT = bool(torch.__version__ >= "2.13.0a0")
 _GENERATE_NO_CODE = ("eager", "aot_eager", "export")
-# Dynamo would put these in its graph unseen. The guard does see the methods that they call.
-_ALIASES = (torch.nn.functional.sigmoid, torch.nn.functional.tanh)
 
 
 @constant
@@ -27,8 +25,6 @@ def warn_unless_bits_are_kept() -> None:
     if trace is None or getattr(trace.graph, "_attnpin_checked", False):
         return
     trace.graph._attnpin_checked = True
-    for alias in _ALIASES:
-        trace_into(alias)
     if not _keeps_bits(trace):
         warnings.warn(
             "This model is pinned with invariant=True, but torch.compile may fuse its arithmetic, "

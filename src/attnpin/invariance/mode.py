@@ -16,6 +16,8 @@ from attnpin.ops.tables import embedding
 from attnpin.records.torch_internals import (
     DisableTorchFunction,
     OpOverloadPacket,
+    constant,
+    hide_no_call_from,
     never_compile_alone,
     open_mode,
 )
@@ -29,6 +31,7 @@ _ALIASES = {"axis": "dim", "keepdims": "keepdim", "mat2": "other"}
 class InvariantMode(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
+        _watch_traces_too()
         # Set while a model's head works out a loss, which is meant to sum over the batch.
         self.lenient = False
         # Whether an eager operator has been replaced, or let through by leniency.
@@ -92,6 +95,12 @@ class Allowing(TorchFunctionMode):
 # After a graph break, Dynamo would compile these anew for each eager operator.
 never_compile_alone(InvariantMode.__torch_function__.__code__)
 never_compile_alone(Allowing.__torch_function__.__code__)
+
+
+@constant
+def _watch_traces_too() -> None:
+    if "torch._dynamo" in sys.modules:  # else nothing is compiled, and importing it takes seconds
+        hide_no_call_from(InvariantMode)
 
 
 def traceable(func: Any, name: str) -> Any:

@@ -6,7 +6,8 @@ directly wherever they are needed. The contract tests cover them too.
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from types import CodeType
+from functools import cache
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -21,6 +22,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 Function = TypeVar("Function", bound=Callable[..., object])
 Mode = TypeVar("Mode")
+
+_OPERATORS_IN_PYTHON = ("torch.nn.functional", "torch.nn.grad", "torch.masked._ops")
 
 assert_async = torch._assert_async
 dispatch_modes_open = torch._C._len_torch_dispatch_stack
@@ -96,12 +99,33 @@ def never_compile_alone(code: CodeType) -> None:
     set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
-def trace_into(function: Callable[..., Any]) -> None:
-    """Have Dynamo inline one of torch's Python functions, in every later trace."""
-    from torch._dynamo.trace_rules import get_torch_obj_rule_map
-    from torch._dynamo.variables import UserFunctionVariable
+@cache
+def hide_no_call_from(kind: type) -> None:
+    """While a mode of this kind is open, have Dynamo put no operator in its graph unseen.
 
-    get_torch_obj_rule_map()[function] = UserFunctionVariable
+    It shows modes only the functions that torch lists as overridable, which leaves out
+    `F.sigmoid`, `torch._grouped_mm` and whatever was given to `allow_in_graph`.
+    """
+    from torch._dynamo import variables
+    from torch._dynamo.variables.torch_function import dispatch_torch_function
+
+    in_graph: Any = variables.TorchInGraphFunctionVariable
+    usual = in_graph.call_function
+
+    def call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        state, function = tx.symbolic_torch_function_state, self.value
+        modes = state.mode_stack if state.torch_function_mode_enabled else ()
+        if any(isinstance(mode.value, kind) for mode in modes):
+            home = getattr(function, "__module__", None) or ""
+            if home.split(".")[0] == "torch":
+                if home in _OPERATORS_IN_PYTHON or hasattr(torch.ops.aten, function.__name__):
+                    return dispatch_torch_function(tx, self, args, kwargs)
+            elif isinstance(function, FunctionType):
+                inlined = variables.UserFunctionVariable(function, source=self.source)
+                return inlined.call_function(tx, args, kwargs)
+        return usual(self, tx, args, kwargs)
+
+    in_graph.call_function = call_function
 
 
 def mark_dynamic(x: Tensor, dimension: int) -> None:
