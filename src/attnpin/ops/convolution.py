@@ -1,6 +1,6 @@
 """The short causal convolution. The shape legend is that of `attnpin.kernels.recurrent`."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,32 +18,56 @@ _INPUTS = (
 )
 
 
-def _records(inputs: tuple[Any, ...]) -> tuple[Convolution, Division]:
-    initial = None if inputs[3] is None else inputs[3].contiguous()
-    return Convolution._make((*inputs[:3], initial, *inputs[7:9])), Division(*inputs[4:7])
+class _Inputs(NamedTuple):
+    """The operators' flat inputs, by name."""
+
+    x: Tensor
+    weight_CW: Tensor
+    bias: Tensor | None
+    initial: Tensor | None
+    mask: Tensor | None
+    seq_idx: Tensor | None
+    cu_seqlens: Tensor | None
+    kept: int
+    silu: bool
+    with_final: bool = False
+
+    @property
+    def call(self) -> Convolution:
+        initial = None if self.initial is None else self.initial.contiguous()
+        return Convolution(self.x, self.weight_CW, self.bias, initial, self.kept, self.silu)
+
+    @property
+    def division(self) -> Division:
+        return Division(self.mask, self.seq_idx, self.cu_seqlens)
+
+    def new_final(self) -> Tensor:
+        """An operator can't return None, so what isn't wanted is an empty vector."""
+        shape = (self.division.sequences(self.x), self.kept, self.x.shape[2])
+        like = self.x if self.initial is None else self.initial
+        return like.new_empty(shape if self.with_final else 0)
 
 
-def _allocate_final(inputs: tuple[Any, ...]) -> Tensor:
-    """An operator can't return None, so what isn't wanted is an empty vector."""
-    x, _, _, initial, _, _, cu_seqlens, kept, _, wanted = inputs
-    shape = (Division(cu_seqlens=cu_seqlens).sequences(x), kept, x.shape[2])
-    return (x if initial is None else initial).new_empty(shape if wanted else 0)
+def _forward(*flat: Any) -> tuple[Tensor, Tensor]:
+    given = _Inputs(*flat)
+    final = given.new_final()
+    wanted = final if given.with_final else None
+    return devices.recurrences(final).convolution(given.call, given.division, wanted), final
 
 
-def _forward(*inputs: Any) -> tuple[Tensor, Tensor]:
-    final = _allocate_final(inputs)
-    kernels = devices.recurrences(final)
-    return kernels.convolution(*_records(inputs), final if inputs[9] else None), final
+def _allocate(*flat: Any) -> tuple[Tensor, Tensor]:
+    given = _Inputs(*flat)
+    return given.x.new_empty(given.x.shape), given.new_final()
 
 
-def _gradients(dout: Tensor, dfinal: Tensor | None, *inputs: Any) -> tuple[Tensor, ...]:
-    kernels = devices.recurrences(dout)
-    dx, dweight, dbias, dinitial = kernels.convolution_gradients(*_records(inputs), dout, dfinal)
-    return dx, dweight, dbias, dx.new_empty(0) if dinitial is None else dinitial
+def _gradients(dout: Tensor, dfinal: Tensor | None, *flat: Any) -> tuple[Tensor, ...]:
+    given, kernels = _Inputs(*flat), devices.recurrences(dout)
+    *gradients, dinitial = kernels.convolution_gradients(given.call, given.division, dout, dfinal)
+    return *gradients, given.x.new_empty(0) if dinitial is None else dinitial
 
 
-def _allocate_gradients(dout: Tensor, dfinal: Tensor | None, *inputs: Any) -> tuple[Tensor, ...]:
-    x, weight_CW, _, initial = inputs[:4]
+def _allocate_gradients(dout: Tensor, dfinal: Tensor | None, *flat: Any) -> tuple[Tensor, ...]:
+    x, weight_CW, _, initial, *_ = flat
     return (
         x.new_empty(x.shape),
         x.new_empty(weight_CW.shape[::-1], dtype=torch.float32),
@@ -53,22 +77,23 @@ def _allocate_gradients(dout: Tensor, dfinal: Tensor | None, *inputs: Any) -> tu
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:7])
-    ctx.settings, ctx.with_final = inputs[7:9], inputs[9]
+    *tensors, kept, silu, ctx.with_final = inputs
+    ctx.save_for_backward(*tensors)
+    ctx.settings = kept, silu
     ctx.set_materialize_grads(False)
 
 
 def _backward(ctx: Any, dout: Tensor | None, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
-    tensors = ctx.saved_tensors
-    x, weight, bias, initial = tensors[:4]
-    dout = torch.zeros_like(x) if dout is None else dout
+    flat = (*ctx.saved_tensors, *ctx.settings)
+    given = _Inputs(*flat)
+    dout = torch.zeros_like(given.x) if dout is None else dout
     dfinal = dfinal if ctx.with_final else None
-    dx, dweight_WC, dbias, dinitial = _convolution_backward(dout, dfinal, *tensors, *ctx.settings)
+    dx, dweight_WC, dbias, dinitial = _convolution_backward(dout, dfinal, *flat)
     return (
         dx,
-        dweight_WC.t().to(weight.dtype),
-        None if bias is None else dbias.to(bias.dtype),
-        None if initial is None else dinitial,
+        dweight_WC.t().to(given.weight_CW.dtype),
+        None if given.bias is None else dbias.to(given.bias.dtype),
+        None if given.initial is None else dinitial,
         *(None,) * 6,
     )
 
@@ -76,7 +101,7 @@ def _backward(ctx: Any, dout: Tensor | None, dfinal: Tensor | None) -> tuple[Ten
 _convolution = operator(
     f"causal_conv1d({_INPUTS}, bool with_final) -> (Tensor, Tensor)",
     _forward,
-    lambda *inputs: (inputs[0].new_empty(inputs[0].shape), _allocate_final(inputs)),
+    _allocate,
     _save,
     _backward,
 )

@@ -4,7 +4,7 @@ The shape legend is that of `attnpin.kernels.recurrent`.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,22 +23,51 @@ _TENSORS = "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? skip, T
 _INPUTS = f"{_TENSORS}, {DIVISION_SCHEMA}, float scale, bool normalize, bool delta"
 
 
-def _records(inputs: tuple[Any, ...]) -> tuple[Scan, Division]:
-    initial = None if inputs[6] is None else inputs[6].contiguous()
-    return Scan._make((*inputs[:6], initial, *inputs[10:13])), Division(*inputs[7:10])
+class _Inputs(NamedTuple):
+    """The operators' flat inputs, by name."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    g: Tensor
+    beta: Tensor
+    skip: Tensor | None
+    initial: Tensor | None
+    mask: Tensor | None
+    seq_idx: Tensor | None
+    cu_seqlens: Tensor | None
+    scale: float
+    normalize: bool
+    delta: bool
+    with_final: bool = False
+
+    @property
+    def call(self) -> Scan:
+        initial = None if self.initial is None else self.initial.contiguous()
+        tensors = self.q, self.k, self.v, self.g, self.beta, self.skip, initial
+        return Scan(*tensors, self.scale, self.normalize, self.delta)
+
+    @property
+    def division(self) -> Division:
+        return Division(self.mask, self.seq_idx, self.cu_seqlens)
+
+    def new_final(self) -> Tensor:
+        """An operator can't return None, so what isn't wanted is an empty vector."""
+        k, v = self.k, self.v
+        shape = (self.division.sequences(v), v.shape[2], k.shape[3], v.shape[3])
+        return self.g.new_empty(shape if self.with_final else 0)
 
 
-def _allocate_final(inputs: tuple[Any, ...]) -> Tensor:
-    """An operator can't return None, so what isn't wanted is an empty vector."""
-    _, k, v, g = inputs[:4]
-    count = Division(*inputs[7:10]).sequences(v)
-    return g.new_empty((count, v.shape[2], k.shape[3], v.shape[3]) if inputs[13] else 0)
-
-
-def _forward(*inputs: Any) -> tuple[Tensor, Tensor]:
-    final = _allocate_final(inputs)
+def _forward(*flat: Any) -> tuple[Tensor, Tensor]:
+    given = _Inputs(*flat)
+    final = given.new_final()
     kernels = devices.recurrences(final)
-    return kernels.scan(*_records(inputs), final if inputs[13] else None), final
+    return kernels.scan(given.call, given.division, final if given.with_final else None), final
+
+
+def _allocate(*flat: Any) -> tuple[Tensor, Tensor]:
+    given = _Inputs(*flat)
+    return given.v.new_empty(given.v.shape), given.new_final()
 
 
 def _sum_parts(parts: Tensor, like: Tensor) -> Tensor:
@@ -48,41 +77,43 @@ def _sum_parts(parts: Tensor, like: Tensor) -> Tensor:
     return total.to(like.dtype)
 
 
-def _gradients(dout: Tensor, dfinal: Tensor | None, *inputs: Any) -> tuple[Tensor, ...]:
-    kernels = devices.recurrences(dout)
-    dq, dk, dv, dg, dbeta, dinitial = kernels.scan_gradients(*_records(inputs), dout, dfinal)
-    dinitial = dg.new_empty(0) if dinitial is None else dinitial
-    return _sum_parts(dq, inputs[0]), _sum_parts(dk, inputs[1]), dv, dg, dbeta, dinitial
+def _gradients(dout: Tensor, dfinal: Tensor | None, *flat: Any) -> tuple[Tensor, ...]:
+    given, kernels = _Inputs(*flat), devices.recurrences(dout)
+    dq, dk, *others, dinitial = kernels.scan_gradients(given.call, given.division, dout, dfinal)
+    dinitial = given.g.new_empty(0) if dinitial is None else dinitial
+    return _sum_parts(dq, given.q), _sum_parts(dk, given.k), *others, dinitial
 
 
-def _allocate_gradients(dout: Tensor, dfinal: Tensor | None, *inputs: Any) -> tuple[Tensor, ...]:
-    dinitial = inputs[3].new_empty(0 if inputs[6] is None else inputs[6].shape)
-    return (*(x.new_empty(x.shape) for x in inputs[:5]), dinitial)
+def _allocate_gradients(dout: Tensor, dfinal: Tensor | None, *flat: Any) -> tuple[Tensor, ...]:
+    given = _Inputs(*flat)
+    dinitial = given.g.new_empty(0 if given.initial is None else given.initial.shape)
+    tensors = given.q, given.k, given.v, given.g, given.beta
+    return (*(x.new_empty(x.shape) for x in tensors), dinitial)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:10])
-    ctx.settings, ctx.with_final = inputs[10:13], inputs[13]
+    *tensors, scale, normalize, delta, ctx.with_final = inputs
+    ctx.save_for_backward(*tensors)
+    ctx.settings = scale, normalize, delta
     ctx.set_materialize_grads(False)
 
 
 def _backward(ctx: Any, dout: Tensor | None, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
-    tensors = ctx.saved_tensors
-    v, _, _, skip, initial, mask, _, cu_seqlens = tensors[2:]
-    dout = torch.zeros_like(v) if dout is None else dout
-    dfinal = dfinal if ctx.with_final else None
-    *gradients, dinitial = _scan_backward(dout, dfinal, *tensors, *ctx.settings)
+    flat = (*ctx.saved_tensors, *ctx.settings)
+    given, needed = _Inputs(*flat), _Inputs(*ctx.needs_input_grad)
+    dout = torch.zeros_like(given.v) if dout is None else dout
+    *gradients, dinitial = _scan_backward(dout, dfinal if ctx.with_final else None, *flat)
     dskip = None
-    if skip is not None and ctx.needs_input_grad[5]:
-        shares_BSH = row_sum(dout.float() * v.float())
-        dskip = column_sum(Division(mask, None, cu_seqlens).without_padding(shares_BSH))
-    return *gradients, dskip, None if initial is None else dinitial, *(None,) * 7
+    if given.skip is not None and needed.skip:
+        shares_BSH = row_sum(dout.float() * given.v.float())
+        dskip = column_sum(given.division.without_padding(shares_BSH))
+    return *gradients, dskip, None if given.initial is None else dinitial, *(None,) * 7
 
 
 _scan = operator(
     f"scan({_INPUTS}, bool with_final) -> (Tensor, Tensor)",
     _forward,
-    lambda *inputs: (inputs[2].new_empty(inputs[2].shape), _allocate_final(inputs)),
+    _allocate,
     _save,
     _backward,
 )
