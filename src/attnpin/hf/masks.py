@@ -54,6 +54,15 @@ class Visibility(NamedTuple):
     chunk: int | None = None  # a query sees only the keys in its own run of this many
     lacks_keys: bool = False  # the cache has dropped some that are still in reach
 
+    def beyond_pages(self) -> str | None:
+        """What this asks for that a paged cache can't give, since it knows only of windows."""
+        if not self.causal:
+            return "attends to later tokens"
+        for name, default in self._field_defaults.items():
+            if name not in ("padding", "shape") and getattr(self, name) is not default:
+                return f"limits what a token sees by `{name}`"
+        return None
+
     # With a static cache, `generate` makes the mask early and handles it as a finished one.
     @property
     def ndim(self) -> int:

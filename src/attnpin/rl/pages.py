@@ -112,7 +112,7 @@ class Pages:
         options: dict[str, Any],
     ) -> Tensor:
         plan = self.plan
-        if not seen.causal or options["bias"] is not None or k.shape[1] != len(plan.ids_T):
+        if seen.beyond_pages() or options["bias"] is not None or k.shape[1] != len(plan.ids_T):
             # Not raised, since other ranks may be waiting for this pass to go on.
             self.objection = f"its {type(module).__name__} attends in a way of its own"
             return q.new_zeros(*q.shape[:3], v.shape[3])

@@ -15,7 +15,6 @@ from attnpin.records.errors import InvarianceError
 Run = Callable[[Any, Tensor, Tensor], Tensor]
 
 _CHUNKS = (3, 1, 2)
-_FOLLOWED = ("causal", "window", "padding", "shape")  # any other field must be at its default
 _INSTEAD = "Sample from this model with attnpin.rollout, or unset ATTNPIN_VLLM."
 
 
@@ -46,7 +45,7 @@ class Detector:
         seen: Visibility,
         options: dict[str, Any],
     ) -> Tensor:
-        if objection := self._objection(k, v, seen, options):
+        if objection := seen.beyond_pages() or self._objection(k, v, options):
             raise InvarianceError(
                 f"{type(module).__name__} {objection}, which vLLM's paged cache can't follow. "
                 + _INSTEAD
@@ -69,14 +68,7 @@ class Detector:
             ]
         return MixerStates(self.boundaries, None, None, *self.states[module])
 
-    def _objection(
-        self, k: Tensor, v: Tensor, seen: Visibility, options: dict[str, Any]
-    ) -> str | None:
-        if not seen.causal:
-            return "attends to later tokens"
-        for name, value in seen._asdict().items():
-            if name not in _FOLLOWED and value is not Visibility._field_defaults[name]:
-                return f"limits what a token sees by `{name}`"
+    def _objection(self, k: Tensor, v: Tensor, options: dict[str, Any]) -> str | None:
         for name, value in options.items():
             # The engine keeps these, so a tensor must be one that updates reach.
             if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 
@@ -42,10 +41,8 @@ class Replays:
         self.recorded, self.may_record = None, self._only_computes()
         if not self.may_record:
             return self.forward(input_ids, positions)
-        # Outside inference mode, composite operators reach the recorder already taken apart.
-        with torch.inference_mode(False), torch.no_grad():
-            new = _Recording(self.model.body.model, input_ids, positions, steps)
-            hidden_NH = new.record(self.forward)
+        new = _Recording(self.model.body.model, input_ids, positions, steps)
+        hidden_NH = new.record(self.forward)
         self.may_record = new.replay is not None
         self.recorded = new if self.may_record else None
         return hidden_NH
