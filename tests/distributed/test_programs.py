@@ -1,20 +1,14 @@
 """The example and the benchmark, started as their docstrings say."""
 
-import contextlib
 import json
-import os
 import re
-import subprocess
-import sys
-import time
-import urllib.request
 from pathlib import Path
 
 import pytest
 import torch
-from support.isolation import VARIABLES
-from support.meshes import free_port, torchrun
+from support.meshes import torchrun
 from support.models import tiny
+from support.serving import server
 from support.training import tokenizer
 
 pytestmark = pytest.mark.exhaustive
@@ -22,39 +16,13 @@ pytestmark = pytest.mark.exhaustive
 EXAMPLE = Path(__file__).parents[2] / "examples" / "two_meshes.py"
 
 
-@contextlib.contextmanager
-def server(folder, ranks):
-    port = free_port()
-    options = f"--host 127.0.0.1 --port {port} --dtype bfloat16 --max-model-len 64"
-    options += f" --tensor-parallel-size {ranks} --logprobs-mode processed_logprobs"
-    options += " --generation-config vllm"
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder)]
-    own = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_CACHE_ROOT": str(folder / "cache")}
-    url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 900
-    with subprocess.Popen(command + options.split(), env=os.environ | VARIABLES | own) as process:
-        try:
-            while not is_up(url):
-                assert process.poll() is None
-                assert time.monotonic() < deadline
-                time.sleep(0.5)
-            yield url
-        finally:
-            process.terminate()
-
-
-def is_up(url):
-    try:
-        return urllib.request.urlopen(f"{url}/health").status == 200
-    except OSError:
-        return False
-
-
 def test_training_on_one_mesh_while_vllm_samples_on_another(tmp_path):
     words = tokenizer()
     words.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
     words.save_pretrained(tmp_path)
     tiny(dtype=torch.bfloat16).save_pretrained(tmp_path)
-    with server(tmp_path, ranks=2) as url:
+    settings = "--dtype bfloat16 --max-model-len 64 --generation-config vllm"
+    with server(tmp_path, f"{settings} --tensor-parallel-size 2") as url:
         options = ["--model", tmp_path, "--server", url, "--steps", 3, "--tokens", 6]
         done = torchrun(4, EXAMPLE, *options, "--mesh", "dp=2,cp=2")
     assert done.returncode == 0, done.stderr[-4000:]

@@ -1,16 +1,11 @@
 import contextlib
-import os
-import socket
-import subprocess
-import sys
-import time
-import urllib.request
 from types import SimpleNamespace
 
 import pytest
 import torch
 from support.engines import saved
 from support.isolation import isolated
+from support.serving import server
 from support.training import grpo_trainer, logged, train_exactly
 
 import attnpin
@@ -105,34 +100,6 @@ def test_a_servers_communicator_gets_the_adapters_unmerged(tmp_path):
     assert [all("lora_" in name for name in names) for names in sent] == [False, True, True]
 
 
-@contextlib.contextmanager
-def server(folder):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder)]
-    command += f"--host 127.0.0.1 --port {port} --max-model-len 32 --enable-scale-out".split()
-    command += ["--logprobs-mode", "processed_logprobs", "--return-sampling-mask"]
-    command += ["--kv-cache-memory-bytes", str(2**22)]
-    variables = os.environ | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
-    url = f"http://127.0.0.1:{port}"
-    with subprocess.Popen(command, env=variables) as process:
-        try:
-            while process.poll() is None and not is_up(url):
-                time.sleep(0.5)
-            assert process.poll() is None
-            yield url
-        finally:
-            process.terminate()
-
-
-def is_up(url):
-    try:
-        return urllib.request.urlopen(f"{url}/health").status == 200
-    except OSError:
-        return False
-
-
 @isolated
 def test_a_server(tmp_path):
     from support.engines import loaded
@@ -140,7 +107,8 @@ def test_a_server(tmp_path):
     from attnpin.integrations.trl import weights_by_file
 
     saved(tmp_path)
-    with server(tmp_path) as url:
+    options = "--max-model-len 32 --enable-scale-out --return-sampling-mask"
+    with server(tmp_path, f"{options} --kv-cache-memory-bytes {2**22}") as url:
         for lora, changes in [
             (LORA, {"top_p": 0.8, "top_k": 90}),
             (None, {"kind": "RLOO", "top_k": 9}),
