@@ -20,6 +20,7 @@ from attnpin.invariance.forwards import Guard, in_pass, this_thread
 from attnpin.invariance.mode import InvariantMode
 from attnpin.invariance.own_code import OwnCode
 from attnpin.invariance.state import Entry
+from attnpin.kernels.indices import fixed_indices
 from attnpin.records.torch_internals import (
     DisableTorchFunction,
     innermost_mode,
@@ -95,7 +96,7 @@ class ModelEntry(Entry):
         decoder, step = audits.decoder_of(kwargs), audits.step_of(self, kwargs)
         audit = None if step is None else self.pin.audits.get(decoder)
         if audit is not None and audit.covers(step):
-            with in_pass(audit.idle):
+            with in_pass(audit.idle), fixed_indices():  # library code writes to no mask
                 return self._laid_out(args, kwargs)
         # If TRL came after the pin, its head calls the decoder without entering at the root.
         root = self.pin.root

@@ -221,6 +221,27 @@ def test_replayed_steps_are_exact_as_sequences_leave_and_weights_change(tmp_path
 
 
 @isolated
+def test_the_layers_of_a_step_can_share_one_key_index(tmp_path):
+    from attnpin.integrations.vllm import attention
+    from attnpin.kernels.indices import shared
+
+    model, calls, attend = trainers(tmp_path), [], attention.attention
+
+    def noting(*args, **keywords):
+        indices = (keywords[name] for name in ("cu_seqlens_q", "kv_lens", "block_table"))
+        calls.append((shared.found, *indices))
+        return attend(*args, **keywords)
+
+    with engine(tmp_path) as llm, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attention, "attention", noting)
+        assert is_exact(llm, model)
+    first, second, next_steps = calls[:3]
+    assert first[0] is not None
+    assert list(map(id, first)) == list(map(id, second))
+    assert first[0] is not next_steps[0]
+
+
+@isolated
 def test_overrides_of_the_config_reach_the_model(tmp_path):
     stock, rope = trainers(tmp_path), {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}
     with engine(tmp_path, hf_overrides={"rope_parameters": rope}) as llm:

@@ -47,6 +47,24 @@ def test_a_step_can_be_captured_and_builds_one_index(interpreter, name, monkeypa
     assert [x.name for x in captured].count("index_kernel") == 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate_builds_one_index_a_step_once_a_step_is_checked(interpreter, cache):
+    model, counts = attnpin.pin(models.tiny(), POLICY), []
+    ids, layers = torch.tensor([[0, 5, 6], [7, 8, 9]]), model.config.num_hidden_layers
+
+    def count(ids, scores):
+        counts.append([x.name for x in seen].count("index_kernel"))
+        seen.clear()
+        return torch.zeros_like(scores)
+
+    with launches(90) as seen:
+        settings = {"max_new_tokens": 4, "eos_token_id": None, "cache_implementation": cache}
+        model.generate(ids, attention_mask=ids > 0, logits_processor=[count], **settings)
+    assert layers > 1
+    assert counts == [layers, layers, 1, 1]
+
+
 def test_an_index_is_shared_only_within_a_pass_and_by_calls_alike(subject):
     q, k, v = subject.normal(2, 6, 1)
     lengths, others = subject.tensor([6, 3]), subject.tensor([2, 5])

@@ -16,6 +16,7 @@ from attnpin.integrations.vllm.detection import Detector, detect
 from attnpin.integrations.vllm.manifest import Manifest
 from attnpin.integrations.vllm.options import Options
 from attnpin.integrations.vllm.receiving import Weights
+from attnpin.kernels.indices import fixed_indices
 from attnpin.pinning import pin
 from attnpin.records.errors import InvarianceError
 from attnpin.records.policy import Policy
@@ -71,7 +72,7 @@ class AttnpinForCausalLM(nn.Module):
         intermediate_tensors: Any = None,
         inputs_embeds: Any = None,
     ) -> Tensor:
-        with self._autocast():
+        with self._autocast(), fixed_indices():
             return self.body(input_ids, positions)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
