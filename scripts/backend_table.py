@@ -1,6 +1,6 @@
-"""Rewrite the generated parts of docs/backends.md from the backends' limits.
+"""Rewrite the generated tables in the docs from the backends' limits.
 
-With --check, change nothing and exit 1 if the page is out of date.
+With --check, change nothing and exit 1 if a page is out of date.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from attnpin.backends.registry import BACKENDS, order
 from attnpin.records.device import Device
 from attnpin.records.request import Request
 
-PAGE = Path(__file__).parents[1] / "docs" / "backends.md"
+PAGES = [Path(__file__).parents[1] / "docs" / name for name in ("backends.md", "backend-limits.md")]
 CPU, HOPPER, AMPERE = Device("cpu"), *(Device("cuda", "", (n, 0), 91900) for n in (9, 8))
 FEATURES = ("window", "softcap", "sinks", "alibi", "mask", "bias", "dropout", "lse")
 DEVICE_WORDS = {"cpu": "CPU", "cuda": "GPU"}
@@ -37,7 +37,8 @@ def overview():
         types = [device.type for device in devices(backend)]
         ran = ", ".join(DEVICE_WORDS[kind] for kind in types if kind in backend.run_on)
         unrun = ", ".join(DEVICE_WORDS[kind] for kind in types if kind not in backend.run_on)
-        return f"`{backend.name}`", backend.summary, backend.invariance, ran, unrun
+        basis = backend.invariance.replace("probed", "by self-test")
+        return f"`{backend.name}`", backend.summary, basis, ran, unrun
 
     header = "Backend", "Kernel", "Invariant", "Has run on a real", "Has not yet run on a real"
     return table(header, map(row, BACKENDS.values()))
@@ -105,11 +106,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
     checking = parser.parse_args().check
-    text = PAGE.read_text(encoding="utf-8")
-    if not checking:
-        PAGE.write_text(regenerated(text), encoding="utf-8")
-    elif regenerated(text) != text:
-        sys.exit("docs/backends.md is out of date. Run: python scripts/backend_table.py")
+    for page in PAGES:
+        text = page.read_text(encoding="utf-8")
+        if not checking:
+            page.write_text(regenerated(text), encoding="utf-8")
+        elif regenerated(text) != text:
+            sys.exit(f"docs/{page.name} is out of date. Run: python scripts/backend_table.py")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Check the signatures of the FlashAttention test doubles against the published packages.
+"""Check the signatures of the FlashAttention mocks against the published packages.
 
 Downloads the newest flash-attn and flash-attn-4 with pip, compiling nothing, and reads their
 source. FlashAttention 3 isn't published by itself, so it is read from flash-attn's `hopper` folder.
@@ -15,8 +15,8 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-DOUBLES = Path(__file__).parents[1] / "tests" / "support" / "flash_doubles.py"
-# The double's class: the distribution that holds the real functions, and their file.
+MOCKS = Path(__file__).parents[1] / "tests" / "support" / "flash_mocks.py"
+# The mock's class: the distribution that holds the real functions, and their file.
 SOURCES = {
     "Flash2": ("flash-attn", "flash_attn/flash_attn_interface.py"),
     "Flash3": ("flash-attn", "hopper/flash_attn_interface.py"),
@@ -42,11 +42,11 @@ def signatures(body):
 
 
 def differences(generation, source):
-    """How the doubles of one generation differ from the functions in `source`."""
-    classes = ast.parse(DOUBLES.read_text(encoding="utf-8")).body
-    double = next(node for node in classes if getattr(node, "name", None) == generation)
+    """How the mocks of one generation differ from the functions in `source`."""
+    classes = ast.parse(MOCKS.read_text(encoding="utf-8")).body
+    mock = next(node for node in classes if getattr(node, "name", None) == generation)
     published = signatures(ast.parse(source).body)
-    for name, ours in signatures(double.body).items():
+    for name, ours in signatures(mock.body).items():
         theirs = published.get(name)
         if theirs is None:
             yield f"{name} is not in the package"
@@ -57,7 +57,7 @@ def differences(generation, source):
                 [x for x in theirs if x not in ours],
                 [x for x in ours if x not in theirs],
             )
-            change = f"the package has {added}, the double {removed}"
+            change = f"the package has {added}, the mock {removed}"
             yield f"{name}: {change if added or removed else 'the order differs'}"
 
 

@@ -1,4 +1,4 @@
-"""Writes the card, the versions and the GPU backends that can run here to the file named."""
+"""Writes the GPU, the versions and the GPU backends that can run here to the file named."""
 
 import json
 import platform
@@ -24,10 +24,10 @@ def survey(device: str) -> dict[str, Any]:
 
     x = torch.zeros(1, 16, 2, 64, dtype=torch.bfloat16, device=device)
     rejected = {name: attnpin.explain(x, x, x, policy=name).rejected.get(name) for name in BACKENDS}
-    card = torch.cuda.get_device_name(device) if x.is_cuda else "none"
+    gpu = torch.cuda.get_device_name(device) if x.is_cuda else "none"
     packages = {name: version(name) for name in ("attnpin", "torch", "triton", "transformers")}
     return {
-        "versions": {"GPU": card, "Python": platform.python_version(), **packages},
+        "versions": {"GPU": gpu, "Python": platform.python_version(), **packages},
         "backends": [name for name, reasons in rejected.items() if not reasons],
         "unavailable": {name: list(reasons) for name, reasons in rejected.items() if reasons},
     }

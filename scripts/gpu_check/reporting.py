@@ -27,7 +27,7 @@ class Report:
         self._write()
 
     def passed(self) -> bool:
-        """Speed targets are an H100's, so missing one is reported but fails no card."""
+        """Speed targets are an H100's, so missing one is reported but fails no GPU."""
         return all(result.status == "passed" for result in self.results.values())
 
     def table(self) -> str:
@@ -35,7 +35,7 @@ class Report:
         versions = [pair for r in results for pair in r.details.get("versions", {}).items()]
         steps = [(r.name, r.status, f"{r.seconds:.0f}", r.summary[:100]) for r in results]
         speeds = [_speed(row) for r in results for row in r.details.get("benchmarks", [])]
-        verdict = "This card is qualified." if self.passed() else "This card is NOT qualified."
+        verdict = "This GPU is qualified." if self.passed() else "This GPU is NOT qualified."
         parts = [
             ", ".join(f"{name} {version}" for name, version in versions),
             _markdown(("Step", "Status", "Seconds", "Summary"), steps),

@@ -18,7 +18,7 @@ class Step(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """Steps that run side by side. One that times the card, or sizes its memory, is alone."""
+    """Steps that run side by side. One that times the GPU, or sizes its memory, is alone."""
 
     most: float  # of the whole time limit, so that a hang leaves some for the later stages
     steps: list[Step]

@@ -1,8 +1,8 @@
 import pytest
-from support import aten_doubles, flash_doubles
+from support import aten_mocks, flash_mocks
 
 
 @pytest.fixture(scope="module")
-def doubles():
-    with flash_doubles.installed(), aten_doubles.installed():
+def mocks():
+    with flash_mocks.installed(), aten_mocks.installed():
         yield

@@ -37,7 +37,7 @@ def test_the_cpu_kernel_agrees_with_float64(value, more):
     torch.testing.assert_close(found, exact, check_dtype=False, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.usefixtures("doubles")
+@pytest.mark.usefixtures("mocks")
 @pytest.mark.parametrize("value", [LOWEST, -1e9])
 @pytest.mark.parametrize("name", ["sdpa_flash", "sdpa_efficient", "cudnn"])
 def test_each_of_six_keys_gets_a_sixth_of_the_gradient(name, value):
@@ -70,7 +70,7 @@ def test_a_kernel_that_lays_out_the_keys_itself_is_given_no_huge_row(value):
         )
 
 
-@pytest.mark.usefixtures("doubles")
+@pytest.mark.usefixtures("mocks")
 @pytest.mark.parametrize("name", ["sdpa_efficient", "cudnn"])
 def test_a_permuted_bias_reaches_a_gpu_kernel_with_contiguous_rows(name, monkeypatch):
     module = import_module(f"attnpin.backends.{name}")

@@ -5,7 +5,7 @@ import sys
 from importlib import metadata
 
 import pytest
-from support import flash_doubles
+from support import flash_mocks
 
 from attnpin.backends.registry import BACKENDS
 
@@ -35,7 +35,7 @@ def install(tmp_path, monkeypatch):
             (tmp_path / relative).write_text(text)
         importlib.invalidate_caches()
 
-    with flash_doubles.hidden():
+    with flash_mocks.hidden():
         yield write
 
 

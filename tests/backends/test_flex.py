@@ -1,4 +1,4 @@
-"""FlexAttention. Each fused kernel costs a C++ compilation, so most cases use a double."""
+"""FlexAttention. Each fused kernel costs a C++ compilation, so most cases use a mock."""
 
 import warnings
 from dataclasses import replace
@@ -65,14 +65,14 @@ def _like_a_fused_kernel(tensors, settings, deterministic):
 
 @pytest.fixture
 def handed_over(monkeypatch):
-    """Puts a double in the kernel's place, and collects what it is given."""
+    """Puts a mock in the kernel's place, and collects what it is given."""
     calls = []
 
-    def double(*arguments):
+    def mock(*arguments):
         calls.append(arguments)
         return _like_a_fused_kernel(*arguments)
 
-    monkeypatch.setattr(flex, "run_fused", double)
+    monkeypatch.setattr(flex, "run_fused", mock)
     return calls
 
 
@@ -257,7 +257,7 @@ def test_the_gpu_form_traces_and_is_marked_forward_and_backward(monkeypatch):
     assert marked.count("flex_attention") == marked.count("flex_attention_backward") == 1
 
 
-def test_a_probe_is_fused_even_while_its_caller_is_being_traced(monkeypatch):
+def test_a_self_test_is_fused_even_while_its_caller_is_being_traced(monkeypatch):
     fused = []
 
     def compile_and_run(tensors, settings):
@@ -265,11 +265,11 @@ def test_a_probe_is_fused_even_while_its_caller_is_being_traced(monkeypatch):
         return tensors["q"], None
 
     @constant
-    def probe():
+    def self_test():
         q = torch.zeros(1, 4, 1, 16)
         AS_IF_ON_GPU(q, q, q)
         return 1
 
     monkeypatch.setattr(fused_flex, "_compile_and_run", compile_and_run)
-    torch.compile(lambda x: x + probe(), backend="eager", fullgraph=True)(torch.zeros(1))
+    torch.compile(lambda x: x + self_test(), backend="eager", fullgraph=True)(torch.zeros(1))
     assert len(fused) == 1

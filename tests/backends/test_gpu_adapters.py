@@ -1,24 +1,24 @@
-"""The adapters of the CUDA kernels, run on a CPU against doubles of those kernels."""
+"""The adapters of the CUDA kernels, run on a CPU against mocks of those kernels."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import given
-from support import aten_doubles
+from support import aten_mocks
 from support.cases import FEATURES, LAYOUTS, Case, cases, seeded
 from support.conformance import PITFALLS, Subject, check_case
-from support.flash_doubles import CALLS
+from support.flash_mocks import CALLS
 from support.oracle import assert_accurate, results
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from attnpin.backends.registry import BACKENDS
 from attnpin.dispatch.arguments import checked_call
 from attnpin.dispatch.machines import KNOWN_DEVICES
-from attnpin.dispatch.probe import probe
+from attnpin.dispatch.self_test import self_test
 from attnpin.records.request import Request, describe
 
-pytestmark = pytest.mark.usefixtures("doubles")
+pytestmark = pytest.mark.usefixtures("mocks")
 
 H100 = KNOWN_DEVICES["h100"]
 FLASH = ("flash2", "flash3", "flash4")
@@ -117,14 +117,16 @@ def test_the_efficient_backward_has_one_split_only_when_deterministic():
         q, k, v, keywords = replace(case, training=True).build()
         assert_accurate(on_h100("sdpa_efficient"), q, k, v, **keywords)
         assert_accurate(deterministically("sdpa_efficient"), q, k, v, **keywords)
-        assert aten_doubles.SPLITS[-2:] == [None, 1]
+        assert aten_mocks.SPLITS[-2:] == [None, 1]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FLASH)
-def test_the_invariant_settings_pass_the_probe(name):
+def test_the_invariant_settings_pass_the_self_test(name):
     CALLS.clear()
-    assert probe(BACKENDS[name], Request(H100, torch.bfloat16, 8, 8), torch.device("cpu")) is None
+    assert (
+        self_test(BACKENDS[name], Request(H100, torch.bfloat16, 8, 8), torch.device("cpu")) is None
+    )
     assert {function for function, _ in CALLS} == {"flash_attn_varlen_func"}
     for _, arguments in CALLS:
         assert arguments.get("num_splits", 1) == 1
@@ -133,7 +135,7 @@ def test_the_invariant_settings_pass_the_probe(name):
 
 
 def test_the_ordinary_settings_of_flash2_are_not_invariant():
-    """The control for the test above: the double does change its bits when it may split."""
+    """The control for the test above: the mock does change its bits when it may split."""
     q, k, v, _ = Case(lengths=((40, 40),), dtype=torch.bfloat16).build()
     whole = torch.tensor([0, 40])
     for invariant in (False, True):
@@ -143,7 +145,7 @@ def test_the_ordinary_settings_of_flash2_are_not_invariant():
 
 
 class Waits(TorchDispatchMode):
-    """Notes the operators that would make the host wait for a GPU, outside the doubles."""
+    """Notes the operators that would make the host wait for a GPU, outside the mocks."""
 
     def __init__(self):
         super().__init__()

@@ -1,4 +1,4 @@
-"""The script that compares the doubles with the published packages notices a change."""
+"""The script that compares the mocks with the published packages notices a change."""
 
 import inspect
 import runpy
@@ -6,10 +6,10 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from support import flash_doubles
+from support import flash_mocks
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "check_flash_signatures.py"))
-SOURCE = textwrap.dedent(inspect.getsource(flash_doubles.Flash2).split("\n", 1)[1])
+SOURCE = textwrap.dedent(inspect.getsource(flash_mocks.Flash2).split("\n", 1)[1])
 
 
 @pytest.mark.parametrize(

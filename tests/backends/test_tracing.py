@@ -18,7 +18,7 @@ from attnpin.dispatch.machines import KNOWN_DEVICES
 from attnpin.records.device import Device
 from attnpin.records.request import describe
 
-pytestmark = pytest.mark.usefixtures("doubles")
+pytestmark = pytest.mark.usefixtures("mocks")
 
 H100, CPU = KNOWN_DEVICES["h100"], Device("cpu")
 

@@ -1,4 +1,4 @@
-"""Each GPU adapter pinned on whole models, through the public call, with the kernels doubled."""
+"""Each GPU adapter pinned on whole models, through the public call, with the kernels mocked."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ ROUNDING = {"rtol": 0, "atol": 0.03}  # of float16 logits, which reach about 4
 
 
 @pytest.fixture
-def as_if_on_h100(doubles, monkeypatch):
+def as_if_on_h100(mocks, monkeypatch):
     monkeypatch.setattr(routing, "device_record", lambda _: machines.KNOWN_DEVICES["h100"])
     for backend in BACKENDS.values():
         monkeypatch.setattr(type(backend), "installation", lambda _: Installation("0"))

@@ -61,7 +61,7 @@ def test_a_bad_policy_is_refused(arguments, error, message):
         Policy(**arguments)
 
 
-def test_unsaid_means_auto_and_off():
+def test_unset_means_auto_and_off():
     assert resolve().policy == Policy("auto", deterministic=False, invariant=False)
 
 

@@ -119,14 +119,14 @@ def test_what_the_invariant_choice_cannot_do_is_an_error_though_another_could():
     assert "never changes backend" in refused.rejected["triton"][0]
 
 
-def test_a_failed_probe_rules_a_backend_out():
+def test_a_failed_self_test_rules_a_backend_out():
     class Flaky(AssumedMachine):
-        def probe(self, backend, request):
+        def self_test(self, backend, request):
             return "decoding changed bits" if backend.name == "flash3" else None
 
     found = decision(policy=Policy(["flash3", "flash2"], invariant=True), machine=Flaky())
     assert found.backend == "flash2"
-    assert found.rejected["flash3"] == ["failed the invariance probe: decoding changed bits"]
+    assert found.rejected["flash3"] == ["failed the invariance self-test: decoding changed bits"]
     assert decision(policy="flash3", machine=Flaky()).backend == "flash3"
 
 

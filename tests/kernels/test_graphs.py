@@ -1,4 +1,4 @@
-"""What would end a CUDA capture is found beforehand. The meta device stands for the card."""
+"""What would end a CUDA capture is found beforehand. The meta device stands for the GPU."""
 
 from contextlib import nullcontext
 
@@ -13,7 +13,7 @@ CAPTURED = {
     "arithmetic": lambda x: (x * 2).sort(1).values[:, 1:] + torch.arange(5, device=META),
     "a number on the host": lambda x: x * torch.tensor(2.0),
     "sums on the host": lambda x: x * float(torch.ones(3).sum()) * torch.ones(2).tolist()[0],
-    "indices on the card": lambda x: x[x.argmax(0)],
+    "indices on the GPU": lambda x: x[x.argmax(0)],
     "more memory than a CPU's replay keeps": lambda x: x.repeat(2**14, 2**14) + 1,
 }
 REFUSED = {
@@ -21,7 +21,7 @@ REFUSED = {
     "a copy of a number": lambda x: x + torch.tensor(2.0).to(META),
     "a list of indices": lambda x: x[torch.tensor([0, 2])],
 }
-# The meta device has no values to read, so here the CPU stands for the card.
+# The meta device has no values to read, so here the CPU stands for the GPU.
 WAITING = {
     "a branch": lambda x: x if x.sum() > 0 else -x,
     "a constant that is read": lambda x: x * int(torch.ones(3).sum()),

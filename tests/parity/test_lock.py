@@ -157,7 +157,7 @@ def test_a_module_of_ones_own_is_refused(tmp_path):
         attnpin.write_lock(attnpin.Attention("native"), tmp_path / "run.lock")
 
 
-def test_the_probe_is_the_documented_one(path):
+def test_the_fingerprint_is_the_documented_one(path):
     tokens = torch.tensor([[n * 7919 % VOCABULARY for n in range(1, 65)]])
     logits = pinned()(tokens).logits.detach().numpy().astype("<f4")
     assert lock_file.read(path).probe_sha256 == hashlib.sha256(logits.tobytes()).hexdigest()

@@ -1,4 +1,4 @@
-"""Compiles the kernels that a call would launch, for a card that isn't there."""
+"""Compiles the kernels that a call would launch, for a GPU that isn't there."""
 
 import re
 import subprocess
@@ -38,7 +38,7 @@ class Launch(NamedTuple):
 
 @contextmanager
 def launches(arch):
-    """Collect launches in a list, and run none. CPU tensors stand in for the card's."""
+    """Collect launches in a list, and run none. CPU tensors stand in for the GPU's."""
     target = GPUTarget("cuda", arch, 32)
     backend = make_backend(target)
     seen = []

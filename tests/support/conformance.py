@@ -23,7 +23,7 @@ class Subject:
     """A backend under test, called as `attnpin.attention` is.
 
     With `pretend`, it is told that the tensors are on that device, and is run directly: that is
-    for test doubles and interpreters. Otherwise it is pinned, and reached through the public call.
+    for mocks and interpreters. Otherwise it is pinned, and reached through the public call.
     """
 
     backend: Backend

@@ -132,7 +132,7 @@ def _patch_language(_):
 
 @contextmanager
 def interpreted(capability=(9, 0), assertions=True):
-    """Send kernel launches to the interpreter, with the tiles of a card of that capability."""
+    """Send kernel launches to the interpreter, with the tiles of a GPU of that capability."""
 
     def run(kernel, *arguments, grid, warmup, debug=False, **named):
         executor = interpreter.GridExecutor(_rewritten(kernel.fn), kernel.arg_names, grid)

@@ -19,7 +19,7 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute which, CUfunction f
   return CUDA_SUCCESS;
 }
 
-// The host's memory stands for the card's.
+// The host's memory stands for the GPU's.
 CUresult cuPointerGetAttribute(void *value, CUpointer_attribute which, CUdeviceptr pointer) {
   *(CUdeviceptr *)value = pointer;
   return CUDA_SUCCESS;

@@ -23,7 +23,7 @@ class Backend(ABC):
     name: ClassVar[str]
     summary: ClassVar[str]
     limits: ClassVar[tuple[Limit, ...]]
-    # "probed": its settings allow invariance, and a probe must pass on the device first.
+    # "probed": its settings allow invariance, and a self-test must pass on the device first.
     invariance: ClassVar[Literal["by construction", "probed", "never"]]
     # Device types on which the conformance suite has run it, on real hardware.
     run_on: ClassVar[tuple[str, ...]] = ()

@@ -42,7 +42,7 @@ ORDER: dict[str, tuple[str, ...]] = {
 }
 # FlashAttention 3 and 4 are written for compute capabilities 9 to 11, and only ported to others.
 _OTHER_GPUS = _led_by("flash2")
-# Invariance by construction beats invariance that a probe has merely failed to refute.
+# Invariance by construction beats invariance that a self-test has merely failed to refute.
 _INVARIANT_GPU = _led_by("triton")
 
 

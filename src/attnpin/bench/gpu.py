@@ -130,7 +130,7 @@ BENCHMARKS = (
 
 
 def _repeated(contender: Callable[[], Tensor], device: str, calls: int) -> Run:
-    """Timed by the wall clock, so that the host's share counts where the card outruns it."""
+    """Timed by the wall clock, so that the host's share counts where the GPU outruns it."""
 
     def run() -> None:
         for _ in range(calls):

@@ -45,7 +45,7 @@ _warned: set[str] = set()
 
 
 class Resolved(NamedTuple):
-    """A policy with nothing left unsaid. Holds only plain values, which Dynamo guards by value."""
+    """A policy with nothing left unset. Holds only plain values, which Dynamo guards by value."""
 
     backends: tuple[str, ...]  # names, families or "auto", in order of preference
     exclude: tuple[str, ...]  # by the code
@@ -79,7 +79,7 @@ _UNSAID = Policy()
 
 
 def resolve(policy: PolicyLike = None) -> Resolved:
-    """Read the environment now, and let it supply whatever `policy` leaves unsaid."""
+    """Read the environment now, and let it supply whatever `policy` leaves unset."""
     if isinstance(policy, Resolved):
         return policy
     said = as_policy(policy)

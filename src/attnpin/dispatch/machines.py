@@ -7,7 +7,7 @@ from functools import cache
 import torch
 
 from attnpin.backends.base import Backend, Installation
-from attnpin.dispatch.probe import probe
+from attnpin.dispatch.self_test import self_test
 from attnpin.records.device import Device
 from attnpin.records.request import Request
 
@@ -54,13 +54,13 @@ class LocalMachine:
     def installation(self, backend: Backend) -> Installation:
         return installation(backend)
 
-    def probe(self, backend: Backend, request: Request) -> str | None:
-        return probe(backend, request, self.device)
+    def self_test(self, backend: Backend, request: Request) -> str | None:
+        return self_test(backend, request, self.device)
 
 
 @dataclass(frozen=True)
 class AssumedMachine:
-    """A machine on which every backend but the `missing` is installed and every probe passes."""
+    """Every backend but the `missing` is installed on it, and every self-test passes."""
 
     missing: Collection[str] = ()
 
@@ -69,5 +69,5 @@ class AssumedMachine:
             return Installation(problem="not assumed to be installed")
         return Installation()
 
-    def probe(self, backend: Backend, request: Request) -> str | None:
+    def self_test(self, backend: Backend, request: Request) -> str | None:
         return None

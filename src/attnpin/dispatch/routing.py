@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnpin.backends.base import Backend
 from attnpin.backends.registry import BACKENDS
-from attnpin.dispatch import probe, recording
+from attnpin.dispatch import recording, self_test
 from attnpin.dispatch.arguments.operands import autocasting
 from attnpin.dispatch.environment import Resolved, warn_once
 from attnpin.dispatch.indices import check_indices
@@ -59,8 +59,8 @@ def explain(call: Call, policy: Resolved) -> Decision:
 
 
 def forget() -> None:
-    """Drop what is remembered of installed packages and probes, for tests that change them."""
-    for remembered in (_chosen, _recorded, installation, probe._probe):
+    """Drop what is remembered of installed packages and self-tests, for tests that change them."""
+    for remembered in (_chosen, _recorded, installation, self_test._self_test):
         remembered.cache_clear()
 
 

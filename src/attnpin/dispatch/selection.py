@@ -21,8 +21,8 @@ class Machine(Protocol):
 
     def installation(self, backend: Backend) -> Installation: ...
 
-    def probe(self, backend: Backend, request: Request) -> str | None:
-        """What the invariance probe found wrong, if anything."""
+    def self_test(self, backend: Backend, request: Request) -> str | None:
+        """What the invariance self-test found wrong, if anything."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Decision:
 
     backend: str | None  # None if no permitted backend fits
     rejected: dict[str, list[str]]
-    alternatives: tuple[str, ...]  # others that would run it if pinned, given a passed probe
+    alternatives: tuple[str, ...]  # others that would run it if pinned, given a passed self-test
     request: Request
 
     def __str__(self) -> str:
@@ -93,9 +93,9 @@ def decide(request: Request, policy: Resolved, machine: Machine) -> Decision:
         if name == chosen:
             continue
         reasons = exclusions(name, request, policy)
-        # A probe takes seconds, so it is spared a backend that selection never reached.
+        # A self-test takes seconds, so it is spared a backend that selection never reached.
         reached = name in tried and not reasons
-        reasons += _objections(BACKENDS[name], request, machine, probe=reached)
+        reasons += _objections(BACKENDS[name], request, machine, tested=reached)
         if not reasons:
             alternatives.append(name)
             if name not in asked_for:
@@ -146,19 +146,19 @@ def _fits(name: str, request: Request, machine: Machine) -> bool:
 
 
 def _objections(
-    backend: Backend, request: Request, machine: Machine, probe: bool = True
+    backend: Backend, request: Request, machine: Machine, tested: bool = True
 ) -> Iterator[str]:
-    """Cheapest first: looking for a backend imports its package, and a probe runs it."""
+    """Cheapest first: looking for a backend imports its package, and a self-test runs it."""
     limits = backend.objections(request) or _invariance_limits(backend, request)
     yield from limits
     installation = machine.installation(backend)
     if installation.problem:
         remedy = f" ({installation.remedy})" if installation.remedy else ""
         yield f"unavailable: {installation.problem}{remedy}"
-    elif probe and not limits and request.invariant and backend.invariance == "probed":
-        failure = machine.probe(backend, request)
+    elif tested and not limits and request.invariant and backend.invariance == "probed":
+        failure = machine.self_test(backend, request)
         if failure:
-            yield f"failed the invariance probe: {failure}"
+            yield f"failed the invariance self-test: {failure}"
 
 
 def _invariance_limits(backend: Backend, request: Request) -> list[str]:

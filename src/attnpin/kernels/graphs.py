@@ -45,7 +45,7 @@ def capture(
     if watcher.involves_host:
         return first, None
     graph, watcher.capturing = torch.cuda.CUDAGraph(), True
-    # torch's own stream for captures belongs to whichever card was the first to use it.
+    # torch's own stream for captures belongs to whichever GPU was the first to use it.
     options: dict[str, Any] = {"stream": torch.cuda.Stream(device)}
     options["capture_error_mode"] = "thread_local"  # a data loader may go on pinning memory
     with torch.cuda.device(device), torch.cuda.graph(graph, **options), suppress(_WouldWait):

@@ -1,7 +1,7 @@
 """The lock file's format. Every version that was ever written must stay readable.
 
 A reader ignores fields that it doesn't know, so adding one that must be compared, or changing what
-a field or the probe means, takes a new `FORMAT_VERSION`.
+a field or the fingerprint means, takes a new `FORMAT_VERSION`.
 """
 
 import json

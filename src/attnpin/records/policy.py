@@ -77,7 +77,7 @@ def _check_switch(name: str, value: object) -> None:
 
 def _check_something_is_left(wanted: tuple[str, ...], excluded: tuple[str, ...]) -> None:
     if not wanted:
-        raise ValueError("backend is empty. Name a backend, or pass None to leave it unsaid.")
+        raise ValueError("backend is empty. Name a backend, or pass None to leave it unset.")
     banned = [member for name in excluded for member in members(name)]
     if all(member in banned for name in wanted for member in members(name)):
         raise ValueError(

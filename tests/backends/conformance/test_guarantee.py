@@ -16,12 +16,12 @@ from attnpin.backends.registry import BACKENDS
 
 @pytest.fixture(params=subjects(invariant=True), ids=str)
 def subject(request):
-    """Probed here, since a probe can compile kernels, and every worker collects every test."""
+    """Self-tested here, since that can compile kernels, and every worker collects every test."""
     found = request.param
     policy = attnpin.Policy(found.backend.name, invariant=True)
     if attnpin.explain(*found.normal(1, 4, 2), policy=policy).backend is None:
         assert found.backend.invariance != "by construction"
-        pytest.skip("it does not pass the probe")
+        pytest.skip("it does not pass the self-test")
     return found
 
 

@@ -1,4 +1,4 @@
-"""Ahead-of-time compilation: what the compiler makes of the kernels for cards that aren't here.
+"""Ahead-of-time compilation: what the compiler makes of the kernels for GPUs that aren't here.
 
 With ATTNPIN_TEST_EVERY_TILE=1 this covers every entry of the tile tables, which takes minutes.
 """
@@ -76,7 +76,7 @@ def exhaustive(*values):
 
 def attention_variants():
     if EVERY_TILE:
-        # A lookup adds to the shared memory, and float32 has the same tiles on every card.
+        # A lookup adds to the shared memory, and float32 has the same tiles on every GPU.
         half = product(SHARED_MEMORY, [HALF], (16, 64, 128, 256), ["padded"])
         return [*half, *product([89], [FLOAT], (64, 128, 256), ["padded"])]
     # The widest heads need the most shared memory, and 128 is what most models have.

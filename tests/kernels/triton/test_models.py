@@ -69,6 +69,6 @@ def test_a_pinned_model_verifies(name):
     subject = next((s for s in subjects() if str(s) == f"{name}-cuda"), None)
     policy = attnpin.Policy(name, invariant=True)
     if subject is None or not attnpin.explain(*subject.normal(1, 4, 2), policy=policy).backend:
-        pytest.skip(f"{name} is not installed, or does not pass the probe")
+        pytest.skip(f"{name} is not installed, or does not pass the self-test")
     verdict = attnpin.verify(attnpin.pin(tiny("llama", torch.bfloat16, "cuda"), policy))
     assert verdict.ok, str(verdict)

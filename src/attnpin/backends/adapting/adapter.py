@@ -26,7 +26,7 @@ class Adapter(Backend):
             out, lse = _nothing_seen(call)
         elif sinks is None or self.takes_sinks(request):
             out, lse = self.attend(_with_positive_scale(call), request)
-            if sinks is not None and lse is not None:  # mend the rows that `hide_rows` hid
+            if sinks is not None and lse is not None:  # fix the rows that `hide_rows` hid
                 lse = torch.where(lse.isneginf(), sinks.float()[:, None], lse)
             return out, lse
         else:

@@ -47,7 +47,7 @@ _AUTOTUNED_OUTSIDE = (
 
 
 def run_fused(tensors: Tensors, settings: Settings, deterministic: bool) -> Result:
-    # Not `is_compiling`, which also holds for a probe that runs while its caller is being traced.
+    # Not `is_compiling`, which also holds for a self-test run while its caller is being traced.
     if not (torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()):
         # After a graph break, Dynamo would otherwise try to trace the helpers one by one.
         return torch.compiler.disable(_compile_and_run)(tensors, settings)

@@ -45,7 +45,7 @@ def kernels() -> Any:
 def _chosen() -> Any:
     """The build in use. The variable is read once, at the first call that succeeds."""
     if LOAD_ERROR:
-        raise ImportError(f"{LOAD_ERROR}. To mend it, {LOAD_REMEDY}.")
+        raise ImportError(f"{LOAD_ERROR}. To fix it, {LOAD_REMEDY}.")
     available = instruction_sets()
     given = os.environ.get(ISA_VARIABLE, "")
     name = given.strip(" \t\r\n'\"").lower()

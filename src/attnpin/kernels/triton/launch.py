@@ -1,4 +1,4 @@
-"""The one way in which our kernels are started, and what they know of the card."""
+"""The one way in which our kernels are started, and what they know of the GPU."""
 
 from functools import cache
 from typing import Any

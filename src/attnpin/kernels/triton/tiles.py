@@ -1,4 +1,4 @@
-"""Tile sizes, fixed per kind of card, dtype and head dimension. Nothing is tuned at run time.
+"""Tile sizes, fixed per kind of GPU, dtype and head dimension. Nothing is tuned at run time.
 
 Key tiles of the forward pass, and all tiles of the backward, affect bits: changing one means
 raising the numerics version. Prefill and decode share their key tile by construction.
@@ -70,7 +70,7 @@ _HALF: dict[Family, dict[int, dict[Pass, Tile]]] = {
         256: _passes(32, (64, 4, 1), (16, 4, 2), (32, 32, 4, 1), (16, 32, 8, 1)),
     },
 }
-# True float32 uses no tensor cores, and needs the same small tiles on every card.
+# True float32 uses no tensor cores, and needs the same small tiles on every GPU.
 _FLOAT: dict[int, dict[Pass, Tile]] = {
     64: _passes(32, (32, 4, 2), (16, 4, 2), (32, 32, 4, 1), (32, 32, 4, 1)),
     128: _passes(32, (32, 8, 2), (16, 4, 2), (32, 16, 8, 1), (16, 32, 8, 1)),
@@ -100,7 +100,7 @@ class ProductTile(NamedTuple):
         return depth > 0 and depth % self.depth == 0
 
 
-# Largest first. All of a card's use one kind of instruction, so the choice changes no bits.
+# Largest first. All of a GPU's use one kind of instruction, so the choice changes no bits.
 _WARPGROUP_PRODUCTS = (
     ProductTile(128, 256, 64, 8, 4),
     ProductTile(128, 128, 64, 8, 4),
@@ -114,7 +114,7 @@ _WARP_PRODUCTS = (
     ProductTile(16, 32, 128, 2, 5),
 )
 _FLOAT_PRODUCTS = (ProductTile(64, 128, 16, 8, 3), ProductTile(16, 32, 32, 2, 3))
-# About as many as a large card has multiprocessors.
+# About as many as a large GPU has multiprocessors.
 _ENOUGH_PROGRAMS = 120
 
 
@@ -127,7 +127,7 @@ def product_tiles(device: torch.device, dtype: torch.dtype) -> tuple[ProductTile
 def product_tile(
     device: torch.device, dtype: torch.dtype, matrices: int, rows: int, columns: int
 ) -> ProductTile:
-    """The largest tile that the result fills, and that keeps the card busy."""
+    """The largest tile that the result fills, and that keeps the GPU busy."""
     tiles = product_tiles(device, dtype)
     for tile in tiles[:-1]:
         filled = 2 * max(rows, tiles[-1].rows) > tile.rows and 2 * columns > tile.columns

@@ -68,7 +68,7 @@ def _sequences(q, k, v, sinks, slopes, cu_q, cu_k, seed, max_q, *settings):
         yield rows, keys, _sequence(*operands, *settings)
 
 
-@torch.library.custom_op("flash_double::forward", mutates_args=())
+@torch.library.custom_op("flash_mock::forward", mutates_args=())
 def forward(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, slopes: Tensor | None,
     cu_q: Tensor, cu_k: Tensor, seed: Tensor, max_q: int, scale: float,
@@ -84,7 +84,7 @@ def forward(
     return out, lse.masked_fill(lse.isneginf(), torch.inf) if "+inf" in quirks else lse
 
 
-@torch.library.custom_op("flash_double::backward", mutates_args=())
+@torch.library.custom_op("flash_mock::backward", mutates_args=())
 def backward(
     dout: Tensor, dlse: Tensor,
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, slopes: Tensor | None,
@@ -242,7 +242,7 @@ class Flash2:
     ):  # fmt: skip
         assert not (softcap and dropout_p), "softcapping does not support dropout"
         assert q.shape[-1] == v.shape[-1]
-        assert block_table is None, "the double has no pages here"
+        assert block_table is None, "the mock has no pages here"
         splits = check_one_query_each(q, k, cu_seqlens_q, max_seqlen_q)
         out, lse = attend(
             q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, softmax_scale,
@@ -341,7 +341,7 @@ class Flash4:
         gather_bwd_recompute_p=False, gather_bwd_token_chunk=None, config=None, scales=None,
     ):  # fmt: skip
         if seqused_k is not None:
-            assert cu_seqlens_k is None, "the double has seqused_k only for a cache"
+            assert cu_seqlens_k is None, "the mock has seqused_k only for a cache"
             k, v, cu_seqlens_k = _from_cache(k, v, seqused_k, page_table)
         return _attend_4(
             q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, softmax_scale,
@@ -381,8 +381,8 @@ def gradients(
     return tuple(gradient.view(x.shape) for gradient, x in zip(found, like, strict=False))
 
 
-def functions(double):
-    return {name: value for name, value in vars(double).items() if inspect.isfunction(value)}
+def functions(mock):
+    return {name: value for name, value in vars(mock).items() if inspect.isfunction(value)}
 
 
 def _noted(function):
@@ -397,10 +397,10 @@ def _noted(function):
     return noting
 
 
-def _module(name, double):
+def _module(name, mock):
     module = module_from_spec(ModuleSpec(name, None))
     module.__version__ = "0"  # so that transformers, if it looks, finds it too old to use
-    vars(module).update({name: _noted(value) for name, value in functions(double).items()})
+    vars(module).update({name: _noted(value) for name, value in functions(mock).items()})
     return module
 
 

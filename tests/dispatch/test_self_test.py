@@ -1,4 +1,4 @@
-"""The invariance probe passes a kernel that is invariant and names what breaks one that isn't."""
+"""The self-test passes a kernel that is invariant and names what breaks one that isn't."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ INVARIANT = attnpin.Policy("flex", invariant=True)
 NATIVE = BACKENDS["native"]
 
 
-class Probed(Backend):
+class SelfTested(Backend):
     """`native`, with one bit flipped in the calls that `spoils` picks. Takes flex's place."""
 
     name, summary, limits, invariance = "flex", "", (), "probed"
@@ -39,13 +39,13 @@ class Probed(Backend):
     ],
 )
 def test_a_kernel_whose_bits_move_is_refused(monkeypatch, qkv, spoils, message):
-    monkeypatch.setitem(BACKENDS, "flex", Probed(spoils))
-    with pytest.raises(attnpin.BackendError, match=f"failed the invariance probe: .*{message}"):
+    monkeypatch.setitem(BACKENDS, "flex", SelfTested(spoils))
+    with pytest.raises(attnpin.BackendError, match=f"failed the invariance self-test: .*{message}"):
         attnpin.attention(*qkv, policy=INVARIANT)
 
 
-def test_the_probe_runs_once_in_any_mode_and_leaves_the_generator_alone(monkeypatch, qkv):
-    backend = Probed(lambda call: False)
+def test_the_self_test_runs_once_in_any_mode_and_leaves_the_generator_alone(monkeypatch, qkv):
+    backend = SelfTested(lambda call: False)
     monkeypatch.setitem(BACKENDS, "flex", backend)
     state = torch.get_rng_state()
     with torch.inference_mode():
@@ -57,8 +57,8 @@ def test_the_probe_runs_once_in_any_mode_and_leaves_the_generator_alone(monkeypa
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_the_probe_can_run_from_inside_a_trace(monkeypatch, qkv):
-    class Traceable(Probed):
+def test_the_self_test_can_run_from_inside_a_trace(monkeypatch, qkv):
+    class Traceable(SelfTested):
         def run(self, call, request):
             return NATIVE.run(call, request)
 
@@ -67,8 +67,8 @@ def test_the_probe_can_run_from_inside_a_trace(monkeypatch, qkv):
     assert torch.equal(compiled(*qkv), attnpin.attention(*qkv, policy="native"))
 
 
-def test_explaining_probes_only_the_backends_that_could_be_chosen(monkeypatch, qkv):
-    backend = Probed(lambda call: False)
+def test_explaining_self_tests_only_the_backends_that_could_be_chosen(monkeypatch, qkv):
+    backend = SelfTested(lambda call: False)
     monkeypatch.setitem(BACKENDS, "flex", backend)
     with attnpin.record():
         attnpin.attention(*qkv, policy=attnpin.Policy(invariant=True))

@@ -7,7 +7,7 @@ ones check, and give NaN for a row that sees nothing, since not all of those are
 from contextlib import contextmanager
 
 import torch
-from support import flash_doubles as flash
+from support import flash_mocks as flash
 
 SPLITS = []  # the `num_splits_key` of each call to the efficient backward
 

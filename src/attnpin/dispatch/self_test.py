@@ -21,17 +21,17 @@ PAGE_SIZE = 256
 HEADS, KV_HEADS = 4, 2
 
 
-def probe(backend: Backend, request: Request, device: torch.device) -> str | None:
+def self_test(backend: Backend, request: Request, device: torch.device) -> str | None:
     """What changed a token's bits, if anything. Runs once per process for each kernel."""
     kernel = Request(
         *(request.device, request.dtype, request.head_dim, request.value_dim),
         **{name: getattr(request, name) for name in ("window", "softcap", "sinks", "alibi")},
     )
-    return _probe(backend, kernel, device)
+    return _self_test(backend, kernel, device)
 
 
 @cache
-def _probe(backend: Backend, kernel: Request, device: torch.device) -> str | None:
+def _self_test(backend: Backend, kernel: Request, device: torch.device) -> str | None:
     # The first call may come from inside a tracer, inference mode or autocast.
     with (
         without_dispatch_modes(),
@@ -41,7 +41,7 @@ def _probe(backend: Backend, kernel: Request, device: torch.device) -> str | Non
     ):
         try:
             return _first_difference(backend, kernel, _sequence(kernel, device))
-        except Exception as error:  # a kernel that can't run the probe has not passed it
+        except Exception as error:  # a kernel that can't run the self-test has not passed it
             return f"{type(error).__name__}: {error}"
 
 
