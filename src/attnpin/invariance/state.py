@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+from torch import jit, nn
 from torch.compiler import is_compiling
 
 from attnpin.dispatch.api import Attention
 from attnpin.dispatch.enclosing import enclosing_pin
 from attnpin.dispatch.environment import Resolved, warn_once
-from attnpin.invariance import hooks, leaves, multihead
+from attnpin.invariance import hooks, leaves, multihead, torchscript
 from attnpin.invariance.forwards import Forward, Guard, forward_of, in_pass, this_thread
 from attnpin.invariance.refusals import describe
 from attnpin.invariance.weights import check_weights
@@ -76,6 +76,7 @@ class Pin:
     def check(self) -> None:
         """Refuse what can't be pinned. Changes nothing."""
         for name, module in self.named_modules():
+            self.check_scripts(name, module)
             if isinstance(module, nn.MultiheadAttention) and not multihead.is_plain(module):
                 raise self.error(
                     f"{describe(name, module)} adds keys of its own, or has its own forward, so a "
@@ -83,6 +84,10 @@ class Pin:
                 )
         if self.policy.invariant:
             self.check_invariance()
+
+    def check_scripts(self, name: str, module: nn.Module) -> None:
+        if reason := torchscript.objection(module, self.policy.invariant):
+            raise self.error(f"{describe(name, module)} {reason}")
 
     def check_invariance(self) -> None:
         for root in self.roots:
@@ -119,6 +124,9 @@ class Pin:
                 forward.remove()
                 forward = None
             if forward is None or not (module._modules or forward.is_outermost()):
+                self.check_scripts(name, module)
+                if isinstance(module, jit.ScriptModule):
+                    continue
                 if (forward := self.forward_for(module, name)) is None:
                     continue
                 forward.install()
