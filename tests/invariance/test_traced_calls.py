@@ -89,6 +89,12 @@ def test_a_namesake_is_not_taken_for_the_operator(x):
     )
 
 
+def test_a_function_that_another_compiler_takes_is_warned_of(x):
+    function = torch.compile(lambda x: x * x + x, backend=lambda graph, _: graph)
+    with pytest.warns(UserWarning, match="may fuse its arithmetic"):
+        attnpin.pin(Then(function), INVARIANT)(x)
+
+
 def test_other_code_is_traced_as_before(x):
     def backend(graph, _):
         targets.extend(node.target for node in graph.graph.nodes)

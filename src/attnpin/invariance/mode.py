@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
+from attnpin.invariance.compilers import warn_unless_bits_are_kept
 from attnpin.invariance.operators import COMPLEX_RULES, EXACT, RULES, SOUND_IN_EAGER, UNSOUND
+from attnpin.invariance.recomputation import Reopens, follow_checkpoints, passed_on
 from attnpin.invariance.refusals import FLOATS, WITHOUT_GUARANTEE, Refusal
 from attnpin.ops.tables import embedding
 from attnpin.records.torch_internals import (
@@ -28,7 +30,7 @@ _SINGLE = (*FLOATS, torch.complex64)
 _ALIASES = {"axis": "dim", "keepdims": "keepdim", "mat2": "other"}
 
 
-class InvariantMode(TorchFunctionMode):
+class InvariantMode(TorchFunctionMode, Reopens):
     def __init__(self) -> None:
         super().__init__()
         _watch_traces_too()
@@ -39,6 +41,11 @@ class InvariantMode(TorchFunctionMode):
         # What the latest operator that leniency let through would have been refused for.
         self.excused: str | None = None
 
+    def again(self) -> "InvariantMode":
+        mode = InvariantMode()
+        mode.lenient = self.lenient
+        return mode
+
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -46,13 +53,18 @@ class InvariantMode(TorchFunctionMode):
         name = func.__name__
         if isinstance(func, OpOverloadPacket):
             name = f"torch.ops.{name}"  # another library's `linear` is not torch's
-        if name == "embedding" and func is torch.nn.functional.embedding:
-            return embedding(*args, **kwargs)  # the same values, and a repeatable gradient
-        if name in EXACT:
-            return traceable(func, name)(*args, **kwargs)
+        looks_up = name == "embedding" and func is torch.nn.functional.embedding
+        if name in EXACT and not looks_up:
+            return traceable(func, name)(*passed_on(self, name, args), **kwargs)
         sound = name in SOUND_IN_EAGER and not (args and _is_complex(args[0]))
         if sound and not kwargs and not is_compiling():
             return func(*args, **kwargs)
+        if is_compiling():
+            warn_unless_bits_are_kept()  # a function may be compiled apart from any module
+        else:
+            follow_checkpoints()
+        if looks_up:
+            return embedding(*args, **kwargs)  # the same values, and a repeatable gradient
         given = _floats_in((args, tuple(kwargs.values())))
         if name in RULES and given and kwargs.get("out") is None:
             result = _replace(name, RULES[name], given, args, kwargs)
@@ -74,22 +86,27 @@ class InvariantMode(TorchFunctionMode):
             self.worked = True
 
 
-class Allowing(TorchFunctionMode):
+class Allowing(TorchFunctionMode, Reopens):
     """Lies above an `InvariantMode`, with rules that are safe in one module's code alone."""
 
     def __init__(self, rules: dict[str, Callable[..., Any]]) -> None:
         super().__init__()
         self.rules = rules
 
+    def again(self) -> "Allowing":
+        return Allowing(self.rules)
+
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, func.__name__
         if name in self.rules and (given := _floats_in(args)):
+            if not is_compiling():
+                follow_checkpoints()
             result = _replace(name, self.rules[name], given, args, kwargs)
             if result is not None:
                 return result
-        return traceable(func, name)(*args, **kwargs)
+        return traceable(func, name)(*passed_on(self, name, args), **kwargs)
 
 
 # After a graph break, Dynamo would compile these anew for each eager operator.

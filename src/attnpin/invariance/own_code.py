@@ -6,7 +6,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from attnpin.dispatch.enclosing import PinnedCode
+from attnpin.dispatch.environment import PolicyLike, Resolved
 from attnpin.invariance.mode import traceable
+from attnpin.invariance.recomputation import Reopens, follow_checkpoints, passed_on
 from attnpin.invariance.sdpa import scaled_dot_product_attention
 from attnpin.ops.logprobs import logprobs
 from attnpin.records.errors import BackendError, InvarianceError
@@ -18,15 +20,26 @@ _LOSSES = frozenset(
     {"cross_entropy", "nll_loss", "kl_div", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"}
     | {"binary_cross_entropy", "binary_cross_entropy_with_logits"}
 )
+_TAKEN_OVER = ("scaled_dot_product_attention", "cross_entropy")
 
 
-class OwnCode(PinnedCode):
+class OwnCode(PinnedCode, Reopens):
     """Lies above any `InvariantMode`, which sees whatever this passes on."""
+
+    def again(self) -> "OwnCode":
+        return OwnCode(self.policy)
+
+    def policy_for(self, given: PolicyLike) -> Resolved:
+        if not is_compiling():
+            follow_checkpoints()
+        return super().policy_for(given)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, func.__name__
+        if name in _TAKEN_OVER and not is_compiling():
+            follow_checkpoints()
         if name == "scaled_dot_product_attention":
             if not is_compiling():
                 self.attended = True
@@ -43,7 +56,7 @@ class OwnCode(PinnedCode):
                     return func(*args, **kwargs)
                 if name == "cross_entropy" and (each := _each_loss(*args, **kwargs)) is not None:
                     return each
-        return traceable(func, name)(*args, **kwargs)
+        return traceable(func, name)(*passed_on(self, name, args), **kwargs)
 
 
 never_compile_alone(OwnCode.__torch_function__.__code__)

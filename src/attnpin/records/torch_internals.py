@@ -7,7 +7,7 @@ directly wherever they are needed. The contract tests cover them too.
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import cache
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -16,7 +16,7 @@ from torch._C import DisableTorchFunction as DisableTorchFunction
 from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch.autograd import forward_ad
 from torch.nn.modules import module as all_modules
-from torch.overrides import _pop_mode_temporarily
+from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -76,9 +76,24 @@ def open_mode(kind: type[Mode]) -> Mode | None:
     return None
 
 
+def open_modes() -> list[Any]:
+    """This thread's, outermost first."""
+    return _get_current_function_mode_stack()
+
+
 def innermost_mode() -> Any:
     depth = torch._C._len_torch_function_stack()
     return torch._C._get_function_stack_at(depth - 1) if depth else None
+
+
+def recomputation_in(frame: FrameType) -> tuple[Any, str] | None:
+    """For a frame of `torch.utils.checkpoint`, the attribute that holds what it will call again."""
+    names = frame.f_code.co_varnames
+    if "gen" in names and (steps := frame.f_locals.get("gen")) is not None:
+        return steps.gi_frame.f_locals["new_frame"], "recompute_fn"
+    if "run_function" in names and "ctx" in names:  # the reentrant kind
+        return frame.f_locals["ctx"], "run_function"
+    return None
 
 
 def constant(function: Function) -> Function:
