@@ -73,7 +73,7 @@ def test_code_round_a_pinned_module_is_recomputed_outside_the_pin():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["sigmoid", "sdpa"])
+@pytest.mark.parametrize("name", ["sigmoid", "sdpa", "attention"])
 @pytest.mark.parametrize("part", ["the model", "the function"])
 def test_compiled(name, part):
     torch.compiler.reset()
@@ -83,6 +83,18 @@ def test_compiled(name, part):
     else:
         model = attnpin.pin(Block(torch.compile(function, **options), usual), INVARIANT)
     assert torch.equal(results(model), results(attnpin.pin(Block(function), INVARIANT)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", [INVARIANT, "reference"], ids=["invariant", "backend"])
+@pytest.mark.parametrize("kind", ["usual", "reentrant"])
+def test_a_function_that_was_compiled_before_any_checkpoint(kind, policy):
+    torch.compiler.reset()
+    function = torch.compile(lambda x: FUNCTIONS["sdpa"](x).sigmoid(), backend="aot_eager")
+    expected = results(attnpin.pin(Block(function), policy))
+    model = attnpin.pin(Block(function, CHECKPOINTS[kind]), policy)
+    assert all(torch.equal(results(model), expected) for _ in range(2))
+    assert not torch.equal(results(Block(function)), expected)
 
 
 @pytest.mark.slow

@@ -12,6 +12,8 @@ import attnpin
 from attnpin.distributed.pins import policy_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
+if not hasattr(torch.jit, "script"):
+    pytest.skip("this torch can't make TorchScript", allow_module_level=True)
 
 
 @torch.jit.script

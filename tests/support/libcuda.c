@@ -43,3 +43,4 @@ CUresult cuCtxSetCurrent(CUcontext context) UNEXPECTED
 CUresult cuCtxGetLimit(size_t *value, CUlimit limit) UNEXPECTED
 CUresult cuCtxSetLimit(CUlimit limit, size_t value) UNEXPECTED
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) UNEXPECTED
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) UNEXPECTED

@@ -61,8 +61,7 @@ class InvariantMode(TorchFunctionMode, Reopens):
             return func(*args, **kwargs)
         if is_compiling():
             warn_unless_bits_are_kept()  # a function may be compiled apart from any module
-        else:
-            follow_checkpoints()
+        follow_checkpoints()
         if looks_up:
             return embedding(*args, **kwargs)  # the same values, and a repeatable gradient
         given = _floats_in((args, tuple(kwargs.values())))
@@ -101,8 +100,7 @@ class Allowing(TorchFunctionMode, Reopens):
     ) -> Any:
         kwargs, name = kwargs or {}, func.__name__
         if name in self.rules and (given := _floats_in(args)):
-            if not is_compiling():
-                follow_checkpoints()
+            follow_checkpoints()
             result = _replace(name, self.rules[name], given, args, kwargs)
             if result is not None:
                 return result

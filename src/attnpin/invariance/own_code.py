@@ -30,15 +30,14 @@ class OwnCode(PinnedCode, Reopens):
         return OwnCode(self.policy)
 
     def policy_for(self, given: PolicyLike) -> Resolved:
-        if not is_compiling():
-            follow_checkpoints()
+        follow_checkpoints()
         return super().policy_for(given)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, func.__name__
-        if name in _TAKEN_OVER and not is_compiling():
+        if name in _TAKEN_OVER:
             follow_checkpoints()
         if name == "scaled_dot_product_attention":
             if not is_compiling():

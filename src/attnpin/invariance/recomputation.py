@@ -10,13 +10,13 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from attnpin.records.torch_internals import open_modes, recomputation_in
+from attnpin.records.torch_internals import before_each_run, constant, open_modes, recomputation_in
 
 # Their frames show where a mode was opened, or where a module took over that guards itself.
-_OPENERS = (__name__, "attnpin.invariance.forwards", "attnpin.invariance.leaves")
+_OPENERS = ("attnpin.invariance.forwards", "attnpin.invariance.leaves")
 
 
 class Reopens:
@@ -26,10 +26,24 @@ class Reopens:
 
 
 def follow_checkpoints() -> None:
-    """Call where a mode changes an eager operator."""
+    """Call where a mode changes an operator."""
+    if is_compiling():
+        _follow_at_each_run()
+    else:
+        _follow()
+
+
+@constant
+def _follow_at_each_run() -> None:
+    before_each_run(_follow, Reopens)
+
+
+def _follow() -> None:
     frame: FrameType | None = sys._getframe(1)
     popped, found = [], []
-    while frame is not None and (home := frame.f_globals.get("__name__")) not in _OPENERS:
+    while frame is not None and frame.f_code is not _under.__code__:
+        if (home := frame.f_globals.get("__name__")) in _OPENERS:
+            break
         if frame.f_code.co_name == "__torch_function__":
             popped.append(frame)  # a mode is off the stack while it handles a call
         elif home == "torch.utils.checkpoint" and (place := recomputation_in(frame)):

@@ -143,6 +143,30 @@ def hide_no_call_from(kind: type) -> None:
     in_graph.call_function = call_function
 
 
+def before_each_run(function: Callable[[], None], kind: type) -> None:
+    """For a `constant` function to call. It acts if the trace began under a mode of this kind.
+
+    A graph can run without a call that any mode sees, so `function` is made one of its guards.
+    """
+    trace = current_trace()
+    if trace is None or getattr(trace.graph, "_attnpin_before_runs", False):
+        return
+    if not any(isinstance(mode, kind) for mode in trace.graph.torch_function_mode_stack):
+        return
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    def always(_: Any) -> bool:
+        function()
+        return True
+
+    def build(builder: Any, _: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(always, [function.__name__], None)
+
+    trace.graph._attnpin_before_runs = True
+    install_guard(GlobalStateSource().make_guard(build))
+
+
 def mark_dynamic(x: Tensor, dimension: int) -> None:
     from torch._dynamo import maybe_mark_dynamic
 
