@@ -1,4 +1,4 @@
-"""Run a part of the tests on the oldest and the newest versions that attnpin supports.
+"""Run a part of the tests on the oldest versions that attnpin supports, vLLM's, and the newest.
 
 Each set has a venv of its own under build/versions, of about 6 GB, which later runs reuse.
 Arguments that this script doesn't know go to pytest.
@@ -13,7 +13,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 VERSIONS = {
     "oldest": ["torch==2.11.*", "triton==3.6.*", "transformers==5.17.*", "peft==0.18.*"],
-    "newest": ["torch==2.14.*", "triton==3.8.*", "transformers", "peft"],
+    "vllm": ["torch==2.14.*", "triton==3.8.*", "transformers==5.25.*", "peft"],
+    "newest": ["torch", "transformers", "peft"],  # as a plain `pip install` brings them
 }
 TOOLS = ["pytest", "pytest-xdist", "hypothesis", "pillow"]
 # Whatever relies on torch's or transformers' internals.
@@ -23,6 +24,8 @@ QUICK = [
 # With their slow tests: whatever relies on a compiler.
 COMPILED = [
     "tests/hf/test_compiled.py::test_a_packed_batch_is_one_graph_whatever_its_boundaries",
+    "tests/invariance/test_recomputation.py",
+    "tests/invariance/test_traced_calls.py",
     "tests/kernels/triton/test_decoding.py",
     "tests/kernels/triton/test_launching.py",
     "tests/kernels/triton/test_machine_code.py",

@@ -153,7 +153,8 @@ def _key_gradients(tensors, tile, place, index, terms, sizes, V: tl.constexpr):
             head = place.kv_head * group + clear % group
             start = route.first + clear // group * V.query_tile
             state = _add_key_gradients(state, head, start, route.end, inputs, False, V)
-    for edge in range(edge_count(route) * group):
+    # Without a mask the edges are few, and what is hoisted out of their loop spills.
+    for edge in tl.range(edge_count(route) * group, disable_licm=not V.masked):
         head = place.kv_head * group + edge % group
         start = edge_start(edge // group, route, V.query_tile)
         state = _add_key_gradients(state, head, start, route.end, inputs, True, V)
