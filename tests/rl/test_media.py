@@ -101,7 +101,7 @@ def test_both_sides_see_each_rows_own_images(family):
 
 
 def test_without_the_guarantee_they_agree_only_within_rounding():
-    model, (batch, images) = attnpin.pin(build("qwen3_vl"), "native"), processed("qwen3_vl")
+    model, (batch, images) = attnpin.pin(build("qwen3_vl"), "sdpa"), processed("qwen3_vl")
     drawn = sample(model, batch, images)
     scored = rescore(model, drawn, images)
     torch.testing.assert_close(scored, drawn.logprobs, rtol=0, atol=1e-4)

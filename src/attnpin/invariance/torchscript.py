@@ -36,8 +36,8 @@ def _scripts_called_by(module: nn.Module) -> Iterator[Any]:
             yield code
         elif isinstance(code, partial):
             pending += [code.func, *code.args, *code.keywords.values()]
-        elif inspect.ismethod(code):
-            pending += [code.__func__, code.__self__]
+        elif inspect.ismethod(code) or inspect.isbuiltin(code):
+            pending += [getattr(code, "__func__", None), code.__self__]
         elif isinstance(code, type) and issubclass(code, autograd.Function):
             pending.append(code.forward)
         elif inspect.isfunction(code) and code not in seen:
