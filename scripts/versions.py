@@ -25,6 +25,7 @@ QUICK = [
 COMPILED = [
     "tests/hf/test_compiled.py::test_a_packed_batch_is_one_graph_whatever_its_boundaries",
     "tests/invariance/test_recomputation.py",
+    "tests/invariance/test_replacements.py",
     "tests/invariance/test_traced_calls.py",
     "tests/kernels/triton/test_decoding.py",
     "tests/kernels/triton/test_launching.py",

@@ -101,7 +101,7 @@ def test_doctor_says_why_a_backend_is_broken_and_how_to_fix_it(monkeypatch):
         "unavailable",
         "excluded",
     )
-    assert report["versions"]["torch"] == torch.__version__
+    assert report["versions"]["torch"] in (torch.__version__, torch.__version__.split("+")[0])
     text = run("doctor").stdout
     for expected in ("[undefined] symbol", "to fix: rebuild it", "ATTNPIN_EXCLUDE=flex"):
         assert expected in text

@@ -30,6 +30,8 @@ REPLACED = {
 EXACT = {
     "F.tanh": lambda x: F.tanh(x),
     "torch.relu_": lambda x: torch.relu_(x.clone()),
+    "transposes": lambda x: x[0, 0].T.H.mT.mH,
+    "other attributes": lambda x: x.data + x.real,
     "annotate": lambda x: torch.jit.annotate(torch.Tensor, x),
     "a question": lambda x: x if torch.is_tensor(x) and not torch.jit.is_scripting() else None,
 }

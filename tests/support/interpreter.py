@@ -90,6 +90,7 @@ def _bounded(access, mask_position, extents):
             low, high = int(touched.min()), int(touched.max())
             if not any(first <= low and high <= last for first, last in extents):
                 raise IndexError("a kernel reached outside its tensors")
+        rest = (*rest[:mask_position], TensorHandle(mask, tl.int1), *rest[mask_position + 1 :])
         return access(builder, pointers, *rest, **named)
 
     return checked

@@ -29,7 +29,9 @@ _EXACT = """
     neg abs sign relu relu6 hardtanh clamp clamp_min clamp_max clip maximum minimum floor ceil round
     _set_grad_enabled _assert_async _assert _check tag_activation_checkpoint
 """
-EXACT = frozenset(name + suffix for name in _EXACT.split() for suffix in ("", "_"))
+# What Dynamo makes of `x.T` and its kin on torch 2.16.
+_TRANSPOSES = {f"torch.ops.{name}" for name in ("numpy_T", "mT", "matrix_H", "mH")}
+EXACT = frozenset(name + suffix for name in _EXACT.split() for suffix in ("", "_")) | _TRANSPOSES
 
 # Invariant as they stand when called without keywords, but not once Inductor has rewritten them.
 _SOUND_IN_EAGER: dict[str, Rule] = {
