@@ -3,9 +3,9 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
-import torch
 from typer.testing import CliRunner
 
 from attnpin.backends.base import Installation
@@ -101,7 +101,7 @@ def test_doctor_says_why_a_backend_is_broken_and_how_to_fix_it(monkeypatch):
         "unavailable",
         "excluded",
     )
-    assert report["versions"]["torch"] in (torch.__version__, torch.__version__.split("+")[0])
+    assert report["versions"]["torch"] == version("torch")
     text = run("doctor").stdout
     for expected in ("[undefined] symbol", "to fix: rebuild it", "ATTNPIN_EXCLUDE=flex"):
         assert expected in text

@@ -100,12 +100,14 @@ def test_both_sides_see_each_rows_own_images(family):
     torch.testing.assert_close(drawn.logprobs[1, -4:], expected, rtol=0, atol=1e-4)
 
 
-def test_without_the_guarantee_they_agree_only_within_rounding():
-    model, (batch, images) = attnpin.pin(build("qwen3_vl"), "sdpa"), processed("qwen3_vl")
+@pytest.mark.parametrize("backend", ["native", "sdpa"])
+def test_without_the_guarantee_they_agree_only_within_rounding(backend):
+    model, (batch, images) = attnpin.pin(build("qwen3_vl"), backend), processed("qwen3_vl")
     drawn = sample(model, batch, images)
     scored = rescore(model, drawn, images)
     torch.testing.assert_close(scored, drawn.logprobs, rtol=0, atol=1e-4)
-    assert not torch.equal(scored, drawn.logprobs)
+    if backend == "sdpa":  # under `native` only MKL's products differ, and not on every processor
+        assert not torch.equal(scored, drawn.logprobs)
 
 
 def test_samples_of_one_image_each_are_counted_from_the_placeholders():
