@@ -19,7 +19,7 @@ VERSIONS = {
 TOOLS = ["pytest", "pytest-xdist", "hypothesis", "pillow"]
 # Whatever relies on torch's or transformers' internals.
 QUICK = [
-    f"tests/{name}" for name in ("test_pinning.py", "records", "invariance", "hf", "rl", "parity")
+    f"tests/{name}" for name in ("test_pinning.py", "compat", "invariance", "hf", "rl", "parity")
 ]
 # With their slow tests: whatever relies on a compiler.
 COMPILED = [

@@ -15,6 +15,7 @@ LAYERS = (
     {"pinning"},
     {"parity"},
     {"rl"},
+    {"engine"},
     {"hf"},
     {"distributed"},
     {"invariance"},
@@ -24,6 +25,7 @@ LAYERS = (
     {"kernels"},
     {"padding"},
     {"records"},
+    {"compat"},
 )
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

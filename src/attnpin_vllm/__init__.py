@@ -3,9 +3,10 @@
 They are outside `attnpin` so that, unless ATTNPIN_VLLM is on, nothing else of it is imported.
 """
 
+import logging
 import os
 
-TESTED = "0.35"
+TESTED = ("0.35", "0.36")
 _VALUES = {"": False, "0": False, "false": False, "no": False, "off": False}
 _VALUES |= {"1": True, "true": True, "yes": True, "on": True}
 
@@ -23,9 +24,10 @@ def register() -> None:
         return
     if not _is_tested():
         raise RuntimeError(
-            f"ATTNPIN_VLLM is on, but attnpin is exact only with vLLM {TESTED}, and this is "
-            f"{_version()}. Install 'vllm=={TESTED}.*', or unset ATTNPIN_VLLM."
+            f"ATTNPIN_VLLM is on, but attnpin is exact only with vLLM {' and '.join(TESTED)}, and "
+            f"this is {_version()}. Install 'vllm=={TESTED[-1]}.*', or unset ATTNPIN_VLLM."
         )
+    _quieten()
     from attnpin.integrations.vllm import plugin
 
     plugin.register()
@@ -35,9 +37,21 @@ def platform() -> str | None:
     """For `vllm.platform_plugins`. With a GPU, vLLM's own platform stays."""
     if not is_on() or not _is_tested():
         return None
+    _quieten()
     import torch
 
     return None if torch.cuda.device_count() else "attnpin.integrations.vllm.cpu.platform.Platform"
+
+
+def _quieten() -> None:
+    for name in ("vllm.utils.import_utils", "vllm.transformers_utils.config"):
+        logging.getLogger(name).addFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Not that we replace its config parsers, nor that a decoder of videos isn't installed."""
+    text = record.getMessage()
+    return "attnpin.integrations" not in text and "torchcodec" not in text
 
 
 def _version() -> str:
@@ -47,4 +61,4 @@ def _version() -> str:
 
 
 def _is_tested() -> bool:
-    return _version().startswith(f"{TESTED}.")
+    return _version().startswith(tuple(f"{release}." for release in TESTED))

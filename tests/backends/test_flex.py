@@ -19,9 +19,9 @@ from attnpin.backends import flex
 from attnpin.backends.adapting import fused_flex
 from attnpin.backends.adapting.blocks import BLOCK
 from attnpin.backends.registry import BACKENDS
+from attnpin.compat.dynamo import constant
 from attnpin.dispatch.machines import KNOWN_DEVICES, installation
 from attnpin.records.device import Device
-from attnpin.records.tracing import constant
 
 H100 = KNOWN_DEVICES["h100"]
 ON_CPU = Subject(BACKENDS["flex"])

@@ -5,6 +5,7 @@ import torch
 from support.models import tiny, with_lora
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
+from attnpin.compat.torch import shallow_copy
 from attnpin.distributed import wrappers
 
 
@@ -26,7 +27,7 @@ def test_names_are_those_of_the_bare_model():
 def test_a_shallow_copy_of_a_compiled_module_runs_its_own_layers():
     module = torch.nn.Sequential(torch.nn.ReLU())
     module.compile(backend="eager")
-    twin = wrappers.shallow_copy(module)
+    twin = shallow_copy(module)
     twin._modules = {"0": torch.nn.Identity()}
     assert twin(torch.tensor(-1.0)) == -1
 

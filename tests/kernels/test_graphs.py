@@ -50,4 +50,4 @@ def test_a_wait_that_is_skipped_during_a_capture_does_not_prevent_one(monkeypatc
         return x if torch.cuda.is_current_stream_capturing() or x.all() else -x
 
     with captures(nullcontext):
-        assert capture(function, x.device)[1]() is x
+        assert capture(function, x.device)[1].play() is x

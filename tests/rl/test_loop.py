@@ -7,9 +7,10 @@ from support.models import INVARIANT, padded, pinned, sequences, tiny, with_lora
 from sweep.building import build
 
 import attnpin
+from attnpin.engine import pages, steps
 from attnpin.hf import inputs
 from attnpin.kernels import replay
-from attnpin.rl import batches, pages, steps
+from attnpin.rl import batches
 
 PROMPTS = padded(sequences(40, 3, 32, 3, 17), "left")
 ENDS = {"eos_token_id": list(range(50, 58))}

@@ -5,7 +5,7 @@ import torch
 from support.models import INVARIANT, padded, pinned, sequences, tiny
 
 import attnpin
-from attnpin.rl.precision import keep_head_in_float32
+from attnpin.hf.precision import keep_head_in_float32
 
 PROMPTS = padded(sequences(7, 3))
 

@@ -13,7 +13,7 @@ def captures(during):
     found = []
 
     @contextmanager
-    def graph(cuda_graph, *, stream, capture_error_mode):
+    def graph(cuda_graph, pool, stream, capture_error_mode=None):
         with during() as seen, pytest.MonkeyPatch.context() as patch:
             patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
             found.append(seen)
@@ -22,6 +22,7 @@ def captures(during):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=lambda: None))
         patch.setattr(torch.cuda, "Stream", lambda device: device)
+        patch.setattr(torch.cuda, "graph_pool_handle", object)
         patch.setattr(torch.cuda, "device", nullcontext)
         patch.setattr(torch.cuda, "graph", graph)
         yield found

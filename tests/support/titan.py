@@ -8,7 +8,7 @@ from support.models import INVARIANT
 from torch.distributed.tensor import distribute_tensor
 
 import attnpin
-from attnpin.distributed.wrappers import is_unit
+from attnpin.distributed.fsdp import is_unit
 
 DOCUMENTS = [
     torch.randint(2000, (length,), generator=torch.Generator().manual_seed(length))

@@ -19,9 +19,10 @@ from attnpin.backends.adapting.flash import (
 from attnpin.backends.adapting.packages import find_package
 from attnpin.backends.base import Installation
 from attnpin.backends.limits import IF_DETERMINISTIC, IN_TRAINING, OFF, Between, Limit, widths
+from attnpin.compat.dynamo import constant
 from attnpin.records.call import Call
 from attnpin.records.request import Request
-from attnpin.records.tracing import constant, is_traced
+from attnpin.records.tracing import is_traced
 
 _INSTALL = "pip install --no-build-isolation . in flash-attention's hopper folder"
 

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from attnpin.backends.base import Backend, Installation
 from attnpin.backends.limits import OFF, Between, Limit, OneOf
-from attnpin.kernels import numerics_version
 from attnpin.kernels.cpu import core
 from attnpin.kernels.cpu.attention import attention
+from attnpin.kernels.sets import numerics_version
 from attnpin.records.call import Call
 from attnpin.records.request import Request
 

@@ -20,7 +20,7 @@ STOCK = "transformers"
 
 def _stock(model_type: str, name: str) -> Any:
     """Without the wrapper that looks for a GPU kernel."""
-    from attnpin.hf.mixers.internals import bare
+    from attnpin.hf.mixers.cloning import bare
 
     modeling = import_module(f"transformers.models.{model_type}.modeling_{model_type}")
     return bare(getattr(modeling, name))

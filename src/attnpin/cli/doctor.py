@@ -18,8 +18,8 @@ from attnpin.cli.output import Json, PlainConsole, one_line, print_json
 from attnpin.dispatch.environment import Resolved, ignored_switches, resolve, variables_in_force
 from attnpin.dispatch.machines import LocalMachine, device_record, installation
 from attnpin.dispatch.selection import choose, exclusions
-from attnpin.kernels import numerics_version
 from attnpin.kernels.cpu import core
+from attnpin.kernels.sets import numerics_version
 from attnpin.records.request import Request
 
 _PACKAGES = ("attnpin", "torch", "transformers", "peft", "trl", "triton")

@@ -6,12 +6,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from attnpin.compat.torch import DisableTorchFunction
 from attnpin.dispatch import routing
 from attnpin.dispatch.arguments import checked_call, checked_default
 from attnpin.dispatch.enclosing import enclosing_pin
 from attnpin.dispatch.environment import PolicyLike, resolve
 from attnpin.dispatch.selection import Decision
-from attnpin.records.torch_internals import DisableTorchFunction
 
 
 def attention(

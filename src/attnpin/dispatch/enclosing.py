@@ -2,9 +2,9 @@
 
 from torch.overrides import TorchFunctionMode
 
+from attnpin.compat.torch import function_modes_enabled, open_mode
 from attnpin.dispatch.environment import PolicyLike, Resolved, resolve
 from attnpin.records.errors import InvarianceError
-from attnpin.records.torch_internals import function_modes_enabled, open_mode
 
 
 class PinnedCode(TorchFunctionMode):

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from attnpin.backends.registry import BACKENDS
+from attnpin.compat.dynamo import constant
 from attnpin.records.names import AUTO, BACKEND_NAMES, FAMILIES, members
 from attnpin.records.policy import Policy, canonical, exclusions
-from attnpin.records.tracing import constant
 
 BACKEND_NAMES.update(BACKENDS)
 
@@ -121,7 +121,11 @@ def ignored_switches() -> list[str]:
 def warn_once(message: str, detail: str = "") -> None:
     if message not in _warned:
         _warned.add(message)
-        warnings.warn(message + detail, stacklevel=_callers_level())
+        warn(message + detail)
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=_callers_level())
 
 
 def _callers_level() -> int:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnpin.compat.torch import assert_async, version_of
 from attnpin.records.call import Call
-from attnpin.records.torch_internals import assert_async, version_of
 from attnpin.records.tracing import is_traced
 
 _BAD_INDICES = "attnpin: bad cu_seqlens, max_seqlen, kv_lens or block_table"

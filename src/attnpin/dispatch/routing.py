@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attnpin.backends.base import Backend
 from attnpin.backends.registry import BACKENDS
+from attnpin.compat.dynamo import constant
 from attnpin.dispatch import recording, self_test
 from attnpin.dispatch.arguments.operands import autocasting
 from attnpin.dispatch.environment import Resolved, warn_once
@@ -20,7 +21,6 @@ from attnpin.records.device import Device
 from attnpin.records.errors import BackendError
 from attnpin.records.names import AUTO
 from attnpin.records.request import Request, request_fields
-from attnpin.records.tracing import constant
 
 # Scores in one call, from which running on `reference` is worth a warning.
 LARGE = 2**22

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from attnpin.backends.base import Backend
+from attnpin.compat.torch import without_dispatch_modes
 from attnpin.records.call import UNLIMITED, Call
 from attnpin.records.request import Request, describe
-from attnpin.records.torch_internals import without_dispatch_modes
 
 TOKENS = 531  # enough keys to be split, and a ragged last tile
 PADDING = 37

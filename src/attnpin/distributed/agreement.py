@@ -1,100 +1,161 @@
-"""Ranks that disagree get an error, before a collective can hang or mix up their batches."""
+"""Ranks that disagree, or of which one fails, all raise, before a collective can hang."""
 
-import hashlib
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed, nn
 
-if TYPE_CHECKING:
-    from attnpin.distributed.mesh import Ranks
+from attnpin.compat.torch import fsdp_group
+from attnpin.distributed.describing import differences, digest_of, in_words
+from attnpin.distributed.fsdp import compute_device, is_unit
+from attnpin.invariance.weights import SPLIT_MARK
 
-_SAME_BATCH = (
+if TYPE_CHECKING:
+    from attnpin.distributed.groups import Group
+
+Values = Mapping[str, Any]
+_SAME_CALLS = (
     'Ranks that differ only along "tp", "cp" or "ep" must make the same calls with the same '
-    'arguments. Deal out the data by mesh.get_local_rank("dp"), and not by the global rank.'
+    'arguments: deal out the data by mesh.get_local_rank("dp"). All must have one pin and adapter.'
 )
 
 
-def check_same_call(model: nn.Module, function: str, /, **arguments: Any) -> None:
-    """Raise on every rank unless a replica's ranks agree. Does nothing if it has only one."""
-    if (ranks := _ranks_of(model)) is not None:
-        check_same(ranks, {"the function called": function, **arguments}, _SAME_BATCH)
+class _Report(NamedTuple):
+    rank: int
+    own: dict[str, str]
+    common: dict[str, str]
+    error: str | None
 
 
-def from_first_rank(model: nn.Module, x: Tensor) -> Tensor:
-    """The `x` of the replica's first rank: for random numbers that its ranks must share."""
+class Peers:
+    """The ranks that must make a call together. With none, every method does nothing.
+
+    Every exchange is the same collective, so a rank that has failed meets the others wherever they
+    have got to.
+    """
+
+    def __init__(
+        self,
+        replica: "Group | None",  # they hold one batch
+        sharers: "Group | None",  # they hold other batches, and parts of the same weights
+        device: torch.device,
+        remedy: str = _SAME_CALLS,
+    ) -> None:
+        self.replica, self.sharers, self.device, self.remedy = replica, sharers, device, remedy
+        self.has_raised = False
+
+    def __bool__(self) -> bool:
+        return self.replica is not None or self.sharers is not None
+
+    def meet(
+        self,
+        own: Values | None = None,
+        common: Values | None = None,
+        busy: bool = False,
+        error: Exception | None = None,
+    ) -> bool:
+        """Whether any is `busy`. `own` must be alike within a replica, and `common` on all."""
+        if not self:
+            return busy
+        own, common = (own or {} if self.replica is not None else {}), common or {}
+        flags = [torch.full((), int(x), device=self.device) for x in (busy, error is not None)]
+        digests = [digest_of(values, self.device) for values in (own, common)]
+        table = torch.stack([*digests, *flags])
+        for group in (self.replica, self.sharers):
+            table = table[None] if group is None else group.gather(table[None], 0, [1] * group.size)
+        replicas = table.tolist()
+        everyone = [rank for replica in replicas for rank in replica]
+        alike = all(len({(x[0], x[2]) for x in replica}) == 1 for replica in replicas)
+        if alike and len({x[1] for x in everyone}) == 1 and not any(x[3] for x in everyone):
+            return any(x[2] for x in everyone)
+        said = None if error is None else f"{type(error).__name__}: {error}"
+        self._explain(_Report(distributed.get_rank(), in_words(own), in_words(common), said))
+        return False
+
+    @contextmanager
+    def together(self, own: Values | None = None, common: Values | None = None) -> Iterator[None]:
+        """If the block raises on any rank, it does on all."""
+        try:
+            yield
+        except Exception as error:
+            if not self.has_raised:
+                self.meet(own, common, error=error)
+            raise
+        self.meet(own, common)
+
+    @contextmanager
+    def in_step(self, root: nn.Module, idle_pass: Callable[[], object]) -> Iterator[None]:
+        """Meet before each pass. Sharers gather weights in each, so all must run as many."""
+        handle = root.register_forward_pre_hook(self._announce, prepend=True, with_kwargs=True)
+        try:
+            yield
+        finally:
+            handle.remove()
+        while self.meet():
+            idle_pass()
+
+    def from_first_rank(self, x: Tensor) -> Tensor:
+        """For random numbers that a replica's ranks must share."""
+        if self.replica is None:
+            return x
+        shared = x.to(self.device, copy=True)
+        self.replica.broadcast(shared)
+        return shared.to(x.device)
+
+    def _announce(self, root: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        self.meet({"the tokens drawn": kwargs.get("input_ids")}, busy=True)
+
+    def _explain(self, mine: _Report) -> None:
+        """Returns only on a rank whose own error says it all."""
+        self.has_raised = True
+        replicas: Any = mine
+        for group in (self.replica, self.sharers):
+            replicas = [replicas] if group is None else group.gather_objects(replicas)
+        everyone: list[_Report] = [report for replica in replicas for report in replica]
+        lines = differences({x.rank: x.common for x in everyone if x.common})
+        who = "The ranks"
+        for index, replica in enumerate(replicas):
+            if not lines and (lines := differences({x.rank: x.own for x in replica if x.own})):
+                who += f' of "dp" replica {index}' * (len(replicas) > 1)
+        failed = next((x for x in everyone if x.error), None)
+        if lines or failed is None:
+            lines = lines or ["  some have stopped sampling, or are in another call"]
+            raise ValueError("\n".join([f"{who} disagree.", *lines, self.remedy]))
+        if mine.error is None:
+            raise ValueError(f"Rank {failed.rank} raised {failed.error}")
+
+
+def peers_of(model: nn.Module, synced: bool | None = None) -> Peers:
+    """`synced` is `generate`'s `synced_gpus`: whether weights are shared, if the caller says."""
+    if not (
+        isinstance(model, nn.Module) and distributed.is_available() and distributed.is_initialized()
+    ):
+        return Peers(None, None, torch.device("cpu"))
+    from attnpin.distributed.groups import Group  # a build of torch may have no collectives
+
     ranks = _ranks_of(model)
-    if ranks is None or ranks.replica is None:
-        return x
-    shared = x.to(ranks.device, copy=True)
-    ranks.replica.broadcast(shared)
-    return shared.to(x.device)
+    groups = (fsdp_group(module) for module in model.modules() if is_unit(module))
+    shared = next(filter(None, groups), distributed.group.WORLD if synced else None)
+    sharers = None if shared is None or synced is False else Group(shared)
+    device = compute_device(model) if ranks is None else ranks.device
+    return Peers(ranks and ranks.replica, sharers, device)
 
 
-def check_same(
-    ranks: "Ranks", values: dict[str, Any], remedy: str, problem: str | None = None
-) -> None:
-    """A `problem` that any rank has found counts as a disagreement."""
-    if ranks.replica is None:
+@contextmanager
+def already_agreed(model: nn.Module) -> Iterator[None]:
+    """A split model's passes don't compare their arguments again, which would wait for the host."""
+    ranks = _ranks_of(model)
+    if ranks is None:
+        yield
         return
-    mine = {name: _described(value) for name, value in sorted(values.items()) if value is not None}
-    digest = int(_digest(repr(mine).encode()), 16)
-    digests = ranks.replica.collect(-1 if problem else digest, ranks.device)
-    odd = len(set(digests)) > 1 or -1 in digests
-    # The other replicas would wait for this one in FSDP2's next collective.
-    odd_replicas = [int(odd)] if ranks.dp is None else ranks.dp.collect(odd, ranks.device)
-    if odd:
-        everyone: list[Any] = [None] * ranks.replica.size
-        group = ranks.replica.process_group
-        distributed.all_gather_object(
-            everyone, (distributed.get_rank(), mine, problem), group=group
-        )
-        lines = list(dict.fromkeys(f"  {found}" for _, _, found in everyone if found))
-        lines = lines or _differences({rank: report for rank, report, _ in everyone})
-        raise ValueError("\n".join(["The ranks disagree.", *lines, remedy]))
-    if any(odd_replicas):
-        raise ValueError(f'The ranks of "dp" replica {odd_replicas.index(1)} disagree. {remedy}')
+    before, ranks.agreed = ranks.agreed, True
+    try:
+        yield
+    finally:
+        ranks.agreed = before
 
 
-def _ranks_of(model: nn.Module) -> "Ranks | None":
-    if not (isinstance(model, nn.Module) and distributed.is_available()):
-        return None
-    if not distributed.is_initialized():
-        return None
-    from attnpin.distributed.mesh import ranks_of  # a build of torch may have no collectives
-
-    return ranks_of(model)
-
-
-def _differences(reports: dict[int, dict[str, str]]) -> list[str]:
-    lines = []
-    for name in dict.fromkeys(name for report in reports.values() for name in report):
-        holders: dict[str, list[int]] = {}
-        for rank, report in reports.items():
-            holders.setdefault(report.get(name, "None"), []).append(rank)
-        if len(holders) > 1:
-            found = (f"{v} on rank {', '.join(map(str, r))}" for v, r in holders.items())
-            lines.append(f"  {name}: {'; '.join(found)}")
-    return lines[:8]
-
-
-def _described(value: Any) -> str:
-    """Equal for equal arguments. An object that isn't plain data counts only by its type."""
-    if isinstance(value, Tensor) and not value.is_meta and not hasattr(value, "to_local"):
-        flat = value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
-        dtype = str(value.dtype).removeprefix("torch.")
-        return f"{dtype}{list(value.shape)} with digest {_digest(flat.view(torch.uint8).numpy())}"
-    if hasattr(value, "tolist") and not isinstance(value, Tensor):  # NumPy's
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        value = sorted(value.items(), key=lambda item: str(item[0]))
-    if isinstance(value, (list, tuple)):
-        text = f"[{', '.join(map(_described, value))}]"
-        return text if len(text) < 80 else f"a list with digest {_digest(text.encode())}"
-    plain = isinstance(value, (bool, int, float, str, range, slice, torch.dtype, type(None)))
-    return repr(value) if plain else f"a {type(value).__name__}"
-
-
-def _digest(data: Any) -> str:
-    return hashlib.sha256(data).hexdigest()[:15]  # fits in an int64
+def _ranks_of(model: nn.Module) -> Any:
+    return next((vars(m)[SPLIT_MARK] for m in model.modules() if SPLIT_MARK in vars(m)), None)

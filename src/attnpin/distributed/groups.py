@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from attnpin.distributed.internals import all_gather
+from attnpin.compat.distributed import all_gather, all_sum, all_to_all
 
 Sizes = Sequence[int]  # one for each rank
 
@@ -73,28 +73,33 @@ class Group:
         """Each value from the one rank at which it isn't +0."""
         return _Overlay.apply(x, self)
 
-    def collect(self, number: int, device: torch.device) -> list[int]:
-        return self.gather(torch.tensor([int(number)], device=device), 0, [1] * self.size).tolist()
+    def gather_objects(self, mine: Any) -> list[Any]:
+        everyone = [None] * self.size
+        distributed.all_gather_object(everyone, mine, group=self.process_group)
+        return everyone
 
     def broadcast(self, x: Tensor) -> None:
         distributed.broadcast(x, group=self.process_group, group_src=0)
 
 
-def averaged(x: Tensor, groups: Sequence[Group], ranks: int) -> Tensor:
-    """`x`, whose gradient will be added up over `groups` and divided by `ranks`."""
-    return _Averaged.apply(x, groups, ranks) if x.requires_grad and torch.is_grad_enabled() else x
+def averaged(tensors: Sequence[Tensor], groups: Sequence[Group], ranks: int) -> Sequence[Tensor]:
+    """The same, but their gradients will be added over `groups`, at once, and divided by `ranks`.
+
+    They must have one dtype, and all need gradients.
+    """
+    return _Averaged.apply(groups, ranks, *tensors)
 
 
 def owners(sizes: Sizes, indices: Tensor) -> Tensor:
     """The rank that holds each index. Those past the end fall to the last rank."""
-    ends = torch.tensor(list(accumulate(sizes))[:-1], device=indices.device, dtype=indices.dtype)
-    return torch.bucketize(indices, ends, right=True)
+    ends = list(accumulate(sizes))[:-1]  # as a tensor, they would be copied from the host
+    return sum((indices >= end for end in ends), torch.zeros_like(indices))
 
 
-def _summed(x: Tensor, groups: Sequence[Group]) -> Tensor:
-    x = x.clone(memory_format=torch.contiguous_format)
+def summed(x: Tensor, groups: Sequence[Group]) -> Tensor:
+    """For gradients and integers alone."""
     for group in groups:
-        distributed.all_reduce(x, group=group.process_group)
+        x = all_sum(x, group.process_group)
     return x
 
 
@@ -104,8 +109,7 @@ class _Gather(torch.autograd.Function):
         ctx.settings = group, dim, sizes, last
         if short := max(sizes) - x.shape[dim]:
             x = torch.cat([x, x.new_zeros((*x.shape[:dim], short, *x.shape[dim + 1 :]))], dim)
-        pieces = x.new_empty((group.size, *x.shape))
-        all_gather(pieces.view(-1), x.contiguous().view(-1), group=group.process_group)
+        pieces = all_gather(x.flatten(), group.process_group).view(group.size, *x.shape)
         return torch.cat([pieces[rank].narrow(dim, 0, n) for rank, n in enumerate(sizes)], dim)
 
     @staticmethod
@@ -122,11 +126,7 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, group: Group, sent: Sizes, received: Sizes) -> Tensor:
         ctx.settings = group, sent, received
-        arrived = rows.new_empty((sum(received), *rows.shape[1:]))
-        distributed.all_to_all_single(
-            arrived, rows.contiguous(), list(received), list(sent), group=group.process_group
-        )
-        return arrived
+        return all_to_all(rows, list(received), list(sent), group.process_group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -139,23 +139,26 @@ class _Overlay(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
         ctx.group = group
         # As bytes, since adding floats would turn -0 into +0.
-        return _summed(x.contiguous().view(torch.uint8), [group]).view(x.dtype)
+        return summed(x.contiguous().view(torch.uint8), [group]).view(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _summed(grad, [ctx.group]), None
+        return summed(grad, [ctx.group]), None
 
 
 class _Averaged(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, groups: Sequence[Group], ranks: int) -> Tensor:
+    def forward(ctx: Any, groups: Sequence[Group], ranks: int, *tensors: Tensor) -> Any:
         ctx.settings = groups, ranks
-        return x.view_as(x)
+        ctx.set_materialize_grads(False)  # an unused weight keeps a gradient of None
+        return tuple(x.view_as(x) for x in tensors)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         groups, ranks = ctx.settings
-        grad = (grad / ranks).contiguous()
-        for group in groups:
-            distributed.all_reduce(grad, group=group.process_group)
-        return grad, None, None
+        given = [grad for grad in grads if grad is not None]
+        if not given:
+            return None, None, *grads
+        flat = summed(torch.cat([grad.flatten() for grad in given]).div_(ranks), groups)
+        parts = iter(flat.split([grad.numel() for grad in given]))
+        return None, None, *(grad if grad is None else next(parts).view_as(grad) for grad in grads)

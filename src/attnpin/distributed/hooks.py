@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from attnpin.records.torch_internals import DisableTorchFunction
+from attnpin.compat.torch import DisableTorchFunction
 
 Steps = Generator[None, None, None]
 

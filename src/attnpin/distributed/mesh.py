@@ -4,14 +4,11 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from attnpin.compat.distributed import flattened
 from attnpin.distributed.groups import Group
-from attnpin.distributed.internals import flattened
 
-# The attribute under which a parallelized model keeps its `Ranks`.
-MARK = "_attnpin_mesh"
 _DIMENSIONS = ("dp", "tp", "cp", "ep")
 
 
@@ -21,6 +18,8 @@ class Ranks:
     def __init__(self, mesh: DeviceMesh) -> None:
         _check(mesh)
         self.mesh = mesh
+        self.local: dict[int, torch.Tensor] = {}  # see `local_parameters`
+        self.agreed = False  # within a call whose arguments have been compared
         self.device = torch.device(mesh.device_type)
         self.names = tuple(n for n in mesh.mesh_dim_names or () if mesh[n].size() > 1)
         self.dp, self.tp, self.cp = (self._group([name]) for name in ("dp", "tp", "cp"))
@@ -41,11 +40,6 @@ class Ranks:
         if not names:
             return None
         return Group(flattened(self.mesh[names]).get_group())
-
-
-def ranks_of(model: nn.Module) -> Ranks | None:
-    """None unless `attnpin.parallelize` was called on the model."""
-    return next((vars(m)[MARK] for m in model.modules() if MARK in vars(m)), None)
 
 
 def _check(mesh: DeviceMesh) -> None:

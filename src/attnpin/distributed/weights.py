@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from attnpin.compat.distributed import as_weight
+from attnpin.compat.torch import DisableTorchFunction
+from attnpin.distributed.checksums import own_checksum
+from attnpin.distributed.fsdp import is_unit
 from attnpin.distributed.groups import averaged
-from attnpin.distributed.internals import as_weight
 from attnpin.distributed.mesh import Ranks
-from attnpin.distributed.wrappers import is_unit
-from attnpin.records.torch_internals import DisableTorchFunction
 
 
 class Part(NamedTuple):
@@ -29,7 +30,6 @@ class Part(NamedTuple):
 
 
 WHOLE = Part()
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 Parts = dict[nn.Parameter, Part]
 
 
@@ -68,21 +68,19 @@ def _distributed(own: Tensor, shape: torch.Size, part: Part, ranks: Ranks) -> DT
     return DTensor.from_local(own, mesh, placements, shape=shape, stride=stride)
 
 
-@torch.no_grad()
 def copies_agree(model: nn.Module, ranks: Ranks) -> bool:
     """Whether ranks that should hold the same values do, by a checksum. All must call this."""
-    sums = dict.fromkeys(ranks.along, 0)
+    sums = {name: torch.zeros(1, dtype=torch.long, device=ranks.device) for name in ranks.along}
     for parameter in model.parameters():
         if isinstance(parameter, DTensor):
-            bits = parameter.to_local().view(_INTEGERS[parameter.element_size()])
-            total = int(bits.sum())
+            total = own_checksum(parameter)
             for name in sums.keys() - _split_over(parameter):
-                sums[name] = (sums[name] + total) % 2**63
-    found = [ranks.along[name].collect(total, ranks.device) for name, total in sums.items()]
-    return all(len(set(totals)) == 1 for totals in found)
+                sums[name] = sums[name] * 3 + total
+    found = [group.gather(sums[name], 0, [1] * group.size) for name, group in ranks.along.items()]
+    return all(len(totals.unique()) == 1 for totals in found)
 
 
-def _split_over(parameter: DTensor) -> list[str]:
+def _split_over(parameter: Any) -> list[str]:
     names = parameter.device_mesh.mesh_dim_names or ()
     return [name for name, p in zip(names, parameter.placements, strict=True) if p.is_shard()]
 
@@ -92,40 +90,57 @@ def reads_parameters(module: nn.Module) -> bool:
 
 
 @contextmanager
-def local_parameters(module: nn.Module, ranks: Ranks, last: bool = False) -> Iterator[None]:
+def local_parameters(
+    module: nn.Module, ranks: Ranks, last: bool = False, bucket: bool = False
+) -> Iterator[None]:
     """Those of `module`, and those of its leaves that aren't split, which it may read directly.
 
     A split one stays a DTensor to all but its own module, so that reading it fails loudly.
-    `last` is as for `Group.gather`.
+    `last` is as for `Group.gather`. With `bucket`, all beneath it share their all-reduces.
     """
     swapped: list[tuple[Any, str, Any]] = [
         (holder._parameters, name, parameter)
         for holder in _within_reach(module)
         for name, parameter in holder._parameters.items()
-        if isinstance(parameter, DTensor)
-        and parameter.device_mesh == ranks.weights  # or else FSDP2 hasn't gathered it
-        and (holder is module or not _split_over(parameter))
+        if _is_ours(parameter, ranks) and (holder is module or not _split_over(parameter))
     ]
+    needed = list(module.parameters()) if bucket else [parameter for *_, parameter in swapped]
+    outer = ranks.local
     try:
         with DisableTorchFunction():
+            new = [x for x in needed if _is_ours(x, ranks) and id(x) not in outer]
+            ranks.local = outer | _localized(new, ranks, last) if new else outer
             for table, name, parameter in swapped:
-                table[name] = as_weight(_local(parameter, ranks, last))
+                own = ranks.local[id(parameter)]
+                table[name] = as_weight(own if torch.is_grad_enabled() else own.detach())
         yield
     finally:
+        ranks.local = outer
         for table, name, parameter in swapped:
             table[name] = parameter
+
+
+def _is_ours(parameter: Any, ranks: Ranks) -> bool:
+    """Not if FSDP2 has yet to gather it."""
+    return isinstance(parameter, DTensor) and parameter.device_mesh == ranks.weights
 
 
 def _within_reach(module: nn.Module) -> list[nn.Module]:
     return [module, *(m for m in module.children() if not m._modules and not is_unit(m))]
 
 
-def _local(parameter: DTensor, ranks: Ranks, last: bool) -> Tensor:
+def _localized(parameters: list[Any], ranks: Ranks, last: bool) -> dict[int, Tensor]:
     """Each of a replica's ranks computes the whole loss, so each one's gradient counts a share."""
-    own = parameter.to_local()
-    if not torch.is_grad_enabled():
-        return own.detach()
-    over = _split_over(parameter)
-    copies = [] if last else [group for name, group in ranks.along.items() if name not in over]
-    counted = [*copies, *(ranks.along[name] for name in over)]
-    return averaged(own, copies, math.prod(group.size for group in counted))
+    local = {id(parameter): parameter.to_local() for parameter in parameters}
+    buckets: dict[Any, dict[int, None]] = {}
+    for parameter in parameters if torch.is_grad_enabled() else ():
+        if parameter.requires_grad:
+            buckets.setdefault((*_split_over(parameter), parameter.dtype), {})[id(parameter)] = None
+    for (*over, _), keys in buckets.items():
+        copies = [] if last else [group for name, group in ranks.along.items() if name not in over]
+        count = math.prod(group.size for group in (*copies, *(ranks.along[name] for name in over)))
+        # With nothing to add up, joining them would only cost a copy.
+        for joined in [list(keys)] if copies else [[key] for key in keys]:
+            shares = averaged([local[key] for key in joined], copies, count)
+            local.update(zip(joined, shares, strict=True))
+    return local

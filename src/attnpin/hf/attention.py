@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from attnpin.compat.torch import DisableTorchFunction
 from attnpin.dispatch.api import attention
 from attnpin.dispatch.environment import Resolved
 from attnpin.hf.documents import Documents, Packing
@@ -17,9 +18,9 @@ from attnpin.hf.layout import Layout, LayoutError, layout_of
 from attnpin.hf.masks import Visibility, visibility
 from attnpin.invariance.forwards import forward_of
 from attnpin.invariance.refusals import dropout_refusal
+from attnpin.ops.devices import autocast_dtype
 from attnpin.padding import pad, take_rows
 from attnpin.records.errors import BackendError, InvarianceError
-from attnpin.records.torch_internals import DisableTorchFunction
 
 
 def register(policy: Resolved) -> str:
@@ -78,6 +79,8 @@ def attend(
                     f"{type(module).__name__} attends in chunks or by a dense mask, which an "
                     "engine's paged cache can't follow. Sample from it with attnpin.rollout."
                 )
+            if (dtype := autocast_dtype(q)) is not None:  # or the call would cast every page
+                q, k, v = (x.to(dtype) for x in (q, k, v))
             return layout.engine.attend(module, q, k, v, seen, options), None
         if isinstance(seen, Visibility):
             return _by_rule(q, k, v, seen, layout, options), None

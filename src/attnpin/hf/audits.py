@@ -13,6 +13,7 @@ from torch import nn
 from attnpin.hf.arguments import cache_in, tokens_in
 from attnpin.hf.layout import KEYWORD, PLAIN
 from attnpin.invariance.forwards import Guard
+from attnpin.invariance.hooks import foreign_forward
 from attnpin.invariance.trust import Snapshot, code_of, global_hooks, hooks_on, is_library_code
 
 
@@ -71,8 +72,8 @@ def _fixed(guard: Guard) -> bool:
 
 
 def _hooks_beneath(module: nn.Module) -> Iterator[Any]:
-    """A child's hooks run before and after its own guard."""
+    """A child's hooks run before and after its own guard, and a new forward in its place."""
     for child in module.children():
-        yield from hooks_on(child)
+        yield from (*hooks_on(child), *filter(None, [foreign_forward(child)]))
         if type(child).forward is nn.Module.forward:
             yield from _hooks_beneath(child)

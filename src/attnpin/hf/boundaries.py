@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils.import_utils import is_tracing
 
+from attnpin.compat.peft import prompted_call
 from attnpin.hf import documents
 from attnpin.hf.documents import Documents
-from attnpin.hf.internals import is_tracing
+from attnpin.hf.layout import LayoutError
 from attnpin.hf.positions import text_positions
 from attnpin.hf.refusals import require
 
@@ -44,6 +46,33 @@ def documents_in(
     if starts_BS is None or not (is_tracing(starts_BS) or starts_BS[:, 1:].any()):
         return None
     return documents.documents(starts_BS, real_BS, at_most)
+
+
+def check_nothing_was_prepended(
+    arguments: dict[str, Any], tokens: Tensor, real_BS: Tensor | None
+) -> None:
+    """Boundaries that were counted before a learned prompt went in would fall in other places."""
+    if tokens.ndim != 3 or is_tracing(tokens):
+        return
+    ends = _cumulative_lengths(arguments)
+    if isinstance(ends, Tensor) and ends.ndim == 1 and len(ends) > 2:
+        every_T = ends.new_ones(tokens.shape[:2].numel()) if real_BS is None else real_BS.flatten()
+        shifted = bool(every_T[int(ends[-1]) :].any())
+    else:
+        dropped = (prompted_call() or {}).get("position_ids")
+        shifted = getattr(dropped, "ndim", 0) == 2 and _starts_again(dropped, real_BS)
+    if shifted:
+        raise LayoutError(
+            "The boundaries of packed documents don't cover inputs_embeds, as when prompt tuning "
+            "puts tokens in front. Give each document its own row, or mask what lies past the last."
+        )
+
+
+def _starts_again(positions_BS: Any, real_BW: Tensor | None) -> bool:
+    real_BS = None if real_BW is None else real_BW[:, -positions_BS.shape[1] :]
+    if real_BS is not None:
+        positions_BS = positions_BS.expand_as(real_BS)
+    return bool(documents.starts_from_positions(positions_BS, real_BS, jumps=False)[:, 1:].any())
 
 
 def is_numbered(mask_BK: Tensor) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig
 
-from attnpin.hf import internals
-from attnpin.hf.internals import ATTENTION_FIELD, EXPERTS_FIELD
+from attnpin.compat import transformers as internals
+from attnpin.compat.transformers import ATTENTION_FIELD, EXPERTS_FIELD
 
 
 class PrivateConfigs:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.utils.import_utils import is_tracing
 
-from attnpin.hf.internals import is_tracing
 from attnpin.hf.refusals import require
 from attnpin.padding import packing
 

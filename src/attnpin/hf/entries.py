@@ -1,16 +1,18 @@
 """Where a forward pass enters a transformers model: at the top, or at a decoder called directly."""
 
 import inspect
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from torch.compiler import is_compiling
 from transformers import PreTrainedModel
 
+from attnpin.compat.torch import DisableTorchFunction, innermost_mode, without_innermost_mode
+from attnpin.compat.transformers import GENERATION_POSITIONS, has_fused_head, renamed
 from attnpin.dispatch.environment import warn_once
-from attnpin.hf import audits, inputs, layers
+from attnpin.hf import audits, inputs, layers, stamps
 from attnpin.hf.arguments import cache_in
-from attnpin.hf.internals import GENERATION_POSITIONS, has_fused_head, renamed
 from attnpin.hf.layout import KEYWORD, PLAIN, open_pass
 from attnpin.hf.masks import DenseMaskNeeded, Visibility
 from attnpin.hf.positions import ForGeneration
@@ -20,12 +22,7 @@ from attnpin.invariance.forwards import Guard, in_pass, this_thread
 from attnpin.invariance.mode import InvariantMode
 from attnpin.invariance.own_code import OwnCode
 from attnpin.invariance.state import Entry
-from attnpin.kernels.indices import fixed_indices
-from attnpin.records.torch_internals import (
-    DisableTorchFunction,
-    innermost_mode,
-    without_innermost_mode,
-)
+from attnpin.kernels.context import fixed_indices
 
 if TYPE_CHECKING:
     from attnpin.hf.state import ModelPin
@@ -46,13 +43,20 @@ class ModelEntry(Entry):
         parameters = inspect.signature(self).parameters.values()
         self.positional = tuple(p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def enter(self, args: Any, kwargs: dict[str, Any]) -> Any:
         if not isinstance(self.module, PreTrainedModel):  # as only an old pickle has it
-            return (
-                super().__call__(*args, **kwargs)
-                if self.pin.policy.invariant
-                else (self.original(*args, **kwargs))
-            )
+            invariant = self.pin.policy.invariant
+            return super().enter(args, kwargs) if invariant else self.original(*args, **kwargs)
+        return self._named(self._laid_out, args, kwargs)
+
+    def begin(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not self.pin.policy.invariant:
+            return self.enter(args, kwargs)
+        if not isinstance(self.module, PreTrainedModel):
+            return super().begin(args, kwargs)
+        return self._named(self._audited, args, kwargs)
+
+    def _named(self, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         # Named where possible, which leaves a wrong call for the model itself to complain of.
         if args and len(args) <= len(self.positional):
             named = dict(zip(self.positional, args))  # noqa: B905
@@ -62,11 +66,9 @@ class ModelEntry(Entry):
         if self.traits is None:
             self.examine()
         if is_compiling():
-            return self._laid_out(args, kwargs)
+            return run(args, kwargs)
         try:
-            if self.pin.policy.invariant and this_thread.idle is None:
-                return self._begin(args, kwargs)
-            return self._laid_out(args, kwargs)
+            return run(args, kwargs)
         except (AttributeError, DenseMaskNeeded) as error:
             if isinstance(error, AttributeError) and not isinstance(error.obj, Visibility):
                 raise
@@ -91,7 +93,7 @@ class ModelEntry(Entry):
         if isinstance(vars(self.module).get(GENERATION_POSITIONS), ForGeneration):
             del vars(self.module)[GENERATION_POSITIONS]
 
-    def _begin(self, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _audited(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """Watch the whole pass, unless it repeats a decoding step that has been watched."""
         decoder, step = audits.decoder_of(kwargs), audits.step_of(self, kwargs)
         audit = None if step is None else self.pin.audits.get(decoder)
@@ -107,10 +109,13 @@ class ModelEntry(Entry):
             )
         cache = cache_in(kwargs)
         check_cache(cache)
-        self.catch_up((args, kwargs))
+        self.catch_up()
         worked: dict[Guard, bool] = {}
+        is_empty = not stamps.cached(cache)
         with in_pass(worked=worked):
             output = self._laid_out(args, kwargs)
+        for filled in inputs.caches_in(output) if is_empty else ():
+            stamps.note_filling(filled, root)
         if step is not None:
             self.pin.audits[decoder] = audits.audit_of(step, worked, cache)
         return output
@@ -155,16 +160,15 @@ class ModelEntry(Entry):
     def _guarded(self, args: Any, kwargs: dict[str, Any]) -> Any:
         invariant = self.pin.policy.invariant
         if not is_compiling() and isinstance(innermost_mode(), OwnCode):
-            with without_innermost_mode():  # what it allows holds for the user's own code alone
-                return self._guarded(args, kwargs)
+            # What it allows holds for the user's own code alone.
+            return without_innermost_mode(self._guarded, args, kwargs)
         if not invariant:
             return self.original(*args, **kwargs)
         if is_compiling() or self.allowance or self not in (this_thread.idle or ()):
             call = (self.allowance, self.original, args, kwargs)
             return self.watch(layers.allowing, call, {}, lenient=self._computes_loss(kwargs))
         if isinstance(innermost_mode(), InvariantMode):  # opened for a wrapper's sake
-            with without_innermost_mode():
-                return self.original(*args, **kwargs)
+            return without_innermost_mode(self.original, *args, **kwargs)
         return self.original(*args, **kwargs)
 
     def _computes_loss(self, kwargs: dict[str, Any]) -> bool:

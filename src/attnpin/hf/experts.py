@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from transformers.integrations.moe import ExpertsInterface
 
-from attnpin.hf import internals
+from attnpin.compat import transformers as internals
+from attnpin.compat.torch import DisableTorchFunction
 from attnpin.ops.products import grouped_matmul
 from attnpin.ops.tables import embedding
-from attnpin.records.torch_internals import DisableTorchFunction
 
 NAME = "attnpin"
 
@@ -24,13 +24,13 @@ def register() -> str:
 
 
 def mix_experts(experts: Any, hidden_TD: Tensor, chosen_TC: Tensor, weights_TC: Tensor) -> Tensor:
-    """What transformers' `ExpertsInterface` calls."""
+    """What transformers' `ExpertsInterface` calls. A choice past the last expert costs nothing."""
     tokens, choices = chosen_TC.shape
     expert_R, order_R = chosen_TC.flatten().sort(stable=True)
     every_X = torch.arange(experts.down_proj.shape[0], device=expert_R.device)
     ends_X = torch.searchsorted(expert_R, every_X, right=True).int()
     # Copy, then permute: gathering a row twice would add its gradients in no fixed order.
-    rows = hidden_TD[:, None].expand(-1, choices, -1).flatten(0, 1).index_select(0, order_R)
+    rows = _permuted(hidden_TD[:, None].expand(-1, choices, -1).flatten(0, 1), order_R)
     if experts.has_gate:
         rows = internals.apply_gate(
             experts, _project(experts, "gate_up_proj", rows, expert_R, ends_X)
@@ -40,7 +40,7 @@ def mix_experts(experts: Any, hidden_TD: Tensor, chosen_TC: Tensor, weights_TC: 
     rows = _project(experts, "down_proj", rows, expert_R, ends_X)
     if getattr(experts, "has_post_expert_norm", False):
         rows = internals.apply_post_expert_norm(experts, rows, expert_R)
-    rows_TCD = rows.index_select(0, order_R.argsort()).view(tokens, choices, rows.shape[-1])
+    rows_TCD = _permuted(rows, order_R.argsort()).view(tokens, choices, rows.shape[-1])
     return add_choices(rows_TCD, weights_TC).to(hidden_TD.dtype)
 
 
@@ -52,6 +52,11 @@ def add_choices(rows_TCD: Tensor, weights_TC: Tensor) -> Tensor:
     return first
 
 
+def _permuted(rows: Tensor, order_R: Tensor) -> Tensor:
+    with DisableTorchFunction():  # no row comes twice, so torch's own gradient repeats
+        return rows.index_select(0, order_R)
+
+
 def _project(experts: Any, name: str, rows: Tensor, expert_R: Tensor, ends_X: Tensor) -> Tensor:
     weight = getattr(experts, name)
     with DisableTorchFunction():
@@ -60,5 +65,5 @@ def _project(experts: Any, name: str, rows: Tensor, expert_R: Tensor, ends_X: Te
         if not experts.has_bias:
             return rows
         # Unlike indexing, this adds up its gradient in a fixed order.
-        bias = embedding(expert_R, getattr(experts, f"{name}_bias"))
+        bias = embedding(expert_R.clamp(max=len(weight) - 1), getattr(experts, f"{name}_bias"))
     return rows + bias

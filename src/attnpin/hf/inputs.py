@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils.import_utils import is_tracing
 
 from attnpin.hf import boundaries, positions
 from attnpin.hf.arguments import cache_in, has_dense_mask, newest, padding_in, past_in, tokens_in
-from attnpin.hf.internals import is_tracing
 from attnpin.hf.keywords import KNOWN
 from attnpin.hf.layout import KEYWORD, PLAIN, Layout, LayoutError, Reading
 from attnpin.hf.masks import has_no_holes, is_all_real, nothing_padded
@@ -82,13 +82,17 @@ def complete(
     return reading._replace(layout=layout)
 
 
+def caches_in(output: Any) -> list[Any]:
+    values = output.values() if isinstance(output, dict) else output
+    listed = values if isinstance(output, (dict, tuple)) else ()
+    return [value for value in listed if hasattr(value, "get_seq_length")]
+
+
 def mark_caches(reading: Reading, output: Any) -> None:
     """Note on the cache that a pass has filled what the next pass must know."""
-    values = output.values() if isinstance(output, dict) else output
-    for cache in values if isinstance(output, (dict, tuple)) else ():
-        if hasattr(cache, "get_seq_length"):
-            setattr(cache, _HOLDS_DOCUMENTS, reading.layout.documents is not None)
-            positions.note_lead(cache, reading.lead_B)
+    for cache in caches_in(output):
+        setattr(cache, _HOLDS_DOCUMENTS, reading.layout.documents is not None)
+        positions.note_lead(cache, reading.lead_B)
 
 
 def _read(arguments: dict[str, Any], tokens: Tensor, traits: Traits, invariant: bool) -> Reading:
@@ -106,6 +110,7 @@ def _read(arguments: dict[str, Any], tokens: Tensor, traits: Traits, invariant: 
         real_BS = newest(mask_BK, past, length)
     if length > 1:
         masked = mask_BK is not None
+        boundaries.check_nothing_was_prepended(arguments, tokens, real_BS)
         found = boundaries.documents_in(arguments, tokens, real_BS, numbers_BS, masked, dense)
     layout = Layout(real_BS, found)
     if found is not None and ((isinstance(past, Tensor) and is_tracing(past)) or past > 0):

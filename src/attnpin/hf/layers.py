@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from attnpin.hf.internals import names_used
+from attnpin.compat.transformers import names_used
 from attnpin.invariance import replacements
 from attnpin.invariance.forwards import Forward, Guard
 from attnpin.invariance.mode import Allowing

@@ -1,15 +1,16 @@
 """What each token of a pass sees. Worked out once, where the pass enters a decoder."""
 
-import threading
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
 from attnpin.hf.documents import Documents
 from attnpin.hf.refusals import require
+from attnpin.records.threads import PerThread
 
 if TYPE_CHECKING:
     from attnpin.hf.masks import Visibility
+    from attnpin.hf.mixers import MixerStates
 
 # The keyword under which a layout travels to the layers. Being an argument, it survives any
 # checkpointing, and Dynamo can follow it.
@@ -29,6 +30,9 @@ class Engine(Protocol):
         options: dict[str, Any],
     ) -> Tensor:
         """Takes and gives `[1, T, H, D]`. `options` are keywords of `attnpin.attention`."""
+
+    def mixer_states(self, module: nn.Module) -> "MixerStates | None":
+        """Those of a layer that mixes tokens without attention. None if this pass keeps none."""
 
 
 class Layout(NamedTuple):
@@ -60,8 +64,9 @@ class Reading(NamedTuple):
     lead_B: Tensor | None = None  # see `positions.follow_cache`
 
 
-class _OpenPass(threading.local):
+class _OpenPass(PerThread):
     def __init__(self) -> None:  # not the class's attributes, or the second pass would recompile
+        super().__init__()
         self.reading: Reading | None = None
         self.layout: Layout | None = None  # one that was sent, and that every layer must receive
         self.hidden: list[Tensor] | None = None  # each model's output, if `score` has asked

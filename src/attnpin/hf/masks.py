@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
 
 from attnpin.backends.registry import BACKENDS
+from attnpin.compat.dynamo import constant
 from attnpin.dispatch.environment import Resolved
 from attnpin.dispatch.machines import installation
 from attnpin.hf.documents import Packing, grouped, one_per_row, whole_rows
-from attnpin.hf.internals import is_tracing
 from attnpin.hf.layout import LayoutError
 from attnpin.hf.overlays import counting_real_tokens
 from attnpin.hf.refusals import require
 from attnpin.records.errors import InvarianceError
 from attnpin.records.names import AUTO, FAMILIES, members
-from attnpin.records.tracing import constant
 
 # The options that transformers' mask builders pass. With any other, the pattern isn't guessed.
 _OPTIONS = frozenset(
@@ -25,6 +25,7 @@ _OPTIONS = frozenset(
     | {"config", "dtype", "device"}
 )
 _ALL = slice(None)
+_ALL_REAL = "_attnpin_all_real"
 _DROPPED_KEYS = (
     "attention_mask has padding between real tokens, and the sliding cache, which counts "
     "padding, has dropped keys that the window still covers. Pad on the left only, or pass a "
@@ -87,14 +88,17 @@ class Visibility(NamedTuple):
 
 def nothing_padded(tokens: Tensor) -> Tensor:
     """An all-true mask that says so by its strides, which even a traced function can read."""
-    return torch.ones((), dtype=torch.bool, device=tokens.device).expand(tokens.shape[:2])
+    mask_BS = torch.ones((), dtype=torch.bool, device=tokens.device).expand(tokens.shape[:2])
+    if not torch.compiler.is_compiling():
+        vars(mask_BS)[_ALL_REAL] = True  # or an eager pass would wait for the device to say so
+    return mask_BS
 
 
 def is_all_real(mask_BK: Tensor) -> bool:
     """Whether nothing is padding, as far as can be told without reading a traced tensor."""
     if is_tracing(mask_BK):
         return mask_BK.stride(1) == 0
-    return bool(mask_BK.all())
+    return _ALL_REAL in vars(mask_BK) or bool(mask_BK.all())
 
 
 def has_no_holes(mask_BK: Tensor) -> Tensor:
@@ -240,7 +244,8 @@ def _pattern(
 
 
 def _key_mask(mask_BK: Tensor, start: int, length: int, tail_unused: bool) -> Tensor | None:
-    held_BK = mask_BK[:, start : start + length]
+    whole = start == 0 and length == mask_BK.shape[1]
+    held_BK = mask_BK if whole else mask_BK[:, start : start + length]
     missing = length - held_BK.shape[1]
     if (missing == 0 or tail_unused) and is_all_real(held_BK):
         return None

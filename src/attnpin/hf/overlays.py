@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from transformers import masking_utils
 
-from attnpin.hf.internals import mask_parts
+from attnpin.compat.transformers import mask_parts
 
 MaskFunction = Callable[..., Any]
 

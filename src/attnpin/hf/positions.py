@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils.import_utils import is_tracing
 
+from attnpin.compat.transformers import GENERATION_POSITIONS
 from attnpin.hf import documents
 from attnpin.hf.arguments import cache_in, newest, padding_in, past_in
-from attnpin.hf.internals import GENERATION_POSITIONS, is_tracing
 from attnpin.hf.layout import Layout, LayoutError
 from attnpin.hf.refusals import require
 from attnpin.hf.traits import Traits
@@ -77,8 +78,8 @@ def follow_cache(
 ) -> Tensor | None:
     """Refuse positions that one pass over all the tokens would read as a new document's.
 
-    Returns each row's lead of position over rank, for `note_lead`. It never falls, nor rises
-    without a mask, and cropping a cache leaves it as it is.
+    Returns each row's lead of position over rank, for `note_lead`. It never falls, and cropping a
+    cache leaves it as it is.
     """
     positions_BS, cache = text_positions(arguments, tokens), cache_in(arguments)
     if layout.documents is not None or (cache is None and arguments.get("use_cache") is False):
@@ -99,8 +100,6 @@ def follow_cache(
         return latest_B
     if len(earlier_B) != len(latest_B):  # rows have been dropped or repeated
         earlier_B = earlier_B.amin(0, keepdim=True)
-    elif padding_in(arguments) is None:
-        require((leads_BS == earlier_B[:, None]).all(), ValueError, _GO_BACK)
     require(((leads_BS >= earlier_B[:, None]) | spare_BS).all(), ValueError, _GO_BACK)
     return torch.maximum(latest_B, earlier_B)
 

@@ -5,17 +5,18 @@ from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.utils.import_utils import is_tracing
 
-from attnpin.hf import internals
+from attnpin.compat import transformers as internals
+from attnpin.compat.torch import assert_async
 from attnpin.invariance.refusals import WITHOUT_GUARANTEE, describe
 from attnpin.invariance.weights import SPLIT
 from attnpin.records.errors import BackendError, InvarianceError
-from attnpin.records.torch_internals import assert_async
 
 
 def require(condition: Tensor, error: type[Exception], message: str) -> None:
     """Raise unless `condition` holds. A traced one is checked when the graph runs."""
-    if internals.is_tracing(condition):
+    if is_tracing(condition):
         assert_async(condition, message)
     elif not condition:
         raise error(message)

@@ -10,11 +10,13 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from attnpin.compat import transformers as internals
 from attnpin.dispatch.api import explain
 from attnpin.dispatch.environment import Resolved
+from attnpin.distributed.fsdp import compute_device
 from attnpin.distributed.pins import policy_of
 from attnpin.distributed.wrappers import unwrap
-from attnpin.hf import attention, experts, internals, layers, mixers
+from attnpin.hf import attention, experts, layers, mixers
 from attnpin.hf.audits import Audit
 from attnpin.hf.configs import PrivateConfigs
 from attnpin.hf.entries import ModelEntry
@@ -33,12 +35,13 @@ class ModelPin(Pin):
         super().__init__(roots, policy)
         self.name = attention.register(policy)
         self.audits: WeakKeyDictionary[Any, Audit] = WeakKeyDictionary()  # by cache or engine
+        self.kept: dict[nn.Module, Any] = {}  # each model's cache and graphs, between rollouts
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "audits"}
+        return {key: value for key, value in vars(self).items() if key not in ("audits", "kept")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, audits=WeakKeyDictionary())
+        vars(self).update(state, audits=WeakKeyDictionary(), kept={})
         # This may be another process.
         attention.register(self.policy)
         experts.register()
@@ -65,6 +68,7 @@ class ModelPin(Pin):
 
     def remove(self) -> None:
         super().remove()
+        self.kept.clear()
         if "configs" in vars(self):
             self.configs.remove(nn.ModuleList(self.roots))
 
@@ -144,7 +148,7 @@ def backend_of(model: nn.Module, dtype: torch.dtype | None = None) -> str:
     groups = getattr(config, "num_key_value_heads", None) or heads
     width = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
     width = width or config.hidden_size // heads
-    like = {"dtype": dtype or inner.dtype, "device": inner.device}
+    like: dict[str, Any] = {"dtype": dtype or inner.dtype, "device": compute_device(model)}
     window = getattr(config, "sliding_window", None)
     has_sinks = any("sinks" in module._parameters for module in root.modules())
     with torch.inference_mode(False), torch.enable_grad():

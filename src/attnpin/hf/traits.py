@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from torch import nn
 from transformers import PreTrainedModel
 
-from attnpin.hf import internals, layers, mixers
+from attnpin.compat import transformers as internals
+from attnpin.hf import layers, mixers
 from attnpin.hf.refusals import uses_registry
 from attnpin.invariance.forwards import forward_of
 from attnpin.invariance.refusals import WITHOUT_GUARANTEE, describe

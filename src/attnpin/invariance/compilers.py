@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from attnpin.records.torch_internals import Trace, constant, current_trace
+from attnpin.compat.dynamo import Trace, constant, current_trace
 
 # Every reduction and transcendental function is opaque to Inductor already. That leaves it adds,
 # multiplies and casts, which it must round one by one, as eager torch does.

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from attnpin.compat.dynamo import options_of_mode
 from attnpin.invariance import compilers
 from attnpin.invariance.compilers import EXACT_OPTIONS
 from attnpin.invariance.state import pins_in
 from attnpin.records.errors import InvarianceError
-from attnpin.records.torch_internals import options_of_mode
 
 
 def compile(model: nn.Module, **keywords: Any) -> Any:

@@ -1,29 +1,31 @@
 """Objects that stand in for one module's `forward`. They are set on instances, never on classes."""
 
 import inspect
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from types import CodeType
 from typing import Any
 
-from torch import nn
+from torch import jit, nn
 from torch.compiler import is_compiling
 
+from attnpin.compat.accelerate import forward_slot
+from attnpin.compat.peft import adapter_state
+from attnpin.compat.torch import open_mode
+from attnpin.compat.transformers import CHECKPOINTER
 from attnpin.dispatch.environment import Resolved
 from attnpin.invariance.compilers import warn_unless_bits_are_kept
 from attnpin.invariance.mode import InvariantMode, active_mode
 from attnpin.invariance.own_code import OwnCode
 from attnpin.invariance.refusals import Refusal, describe
+from attnpin.kernels.context import context
 from attnpin.records.errors import InvarianceError
-from attnpin.records.torch_internals import open_mode
+from attnpin.records.threads import PerThread, Setting, interruptible
 
 _MARK = "_attnpin_forward"
-_CHECKPOINTER = "_gradient_checkpointing_func"
 
 
-class ThreadState(threading.local):
+class ThreadState(PerThread):
     # The guards that this pass may skip. None outside any pass.
     idle: "frozenset[Guard] | None" = None
     # For each guard that has run in a fully watched pass, whether it had anything to do.
@@ -33,15 +35,10 @@ class ThreadState(threading.local):
 this_thread = ThreadState()
 
 
-@contextmanager
 def in_pass(
     idle: "frozenset[Guard]" = frozenset(), worked: "dict[Guard, bool] | None" = None
-) -> Iterator[None]:
-    this_thread.idle, this_thread.worked = idle, worked
-    try:
-        yield
-    finally:
-        this_thread.idle = this_thread.worked = None
+) -> Setting:
+    return Setting(this_thread, idle=idle, worked=worked)
 
 
 class Forward:
@@ -50,7 +47,7 @@ class Forward:
     def __init__(self, module: nn.Module, name: str) -> None:
         self.module = module
         self.label = describe(name, module)
-        self.previous = vars(module).get(_slot(module))
+        self.previous = vars(module).get(forward_slot(module))
         self.superseded = forward_of(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -73,7 +70,8 @@ class Forward:
         return type(self.module).forward.__code__
 
     def install(self) -> None:
-        vars(self.module).update({_slot(self.module): self, _MARK: self})
+        """Beneath accelerate's device hooks, which fetch offloaded weights."""
+        vars(self.module).update({forward_slot(self.module): self, _MARK: self})
         self.take_over()
 
     def take_over(self) -> None:
@@ -94,12 +92,12 @@ class Forward:
             forward = forward.superseded
 
     def is_outermost(self) -> bool:
-        return vars(self.module).get(_slot(self.module)) is self
+        return vars(self.module).get(forward_slot(self.module)) is self
 
     def remove(self) -> None:
-        settings, slot = vars(self.module), _slot(self.module)
-        if isinstance(settings.get(_CHECKPOINTER), _WatchedCheckpoint):
-            settings[_CHECKPOINTER] = settings[_CHECKPOINTER].checkpoint
+        settings, slot = vars(self.module), forward_slot(self.module)
+        if isinstance(settings.get(CHECKPOINTER), _WatchedCheckpoint):
+            settings[CHECKPOINTER] = settings[CHECKPOINTER].checkpoint
         if self.is_outermost():
             del settings[slot]
             if self.previous is not None:
@@ -115,6 +113,8 @@ class Guard(Forward):
 
     # Set on modules of the user's own, whose calls of SDPA are then run with it.
     policy: Resolved | None = None
+    # The set of kernels that the pin chose, if not the device's default.
+    kernels: str | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling() and self in (this_thread.idle or ()):
@@ -130,11 +130,25 @@ class Guard(Forward):
             function = partial(_as_own_code, self.policy, function)
             if not self.policy.invariant:
                 return function(*args, **kwargs)
+        if self.kernels is not None:
+            function = partial(self.on_kernels, function)
         if is_compiling():
             warn_unless_bits_are_kept()
         mode = active_mode()
         if mode is not None:
             return self._under(mode, function, args, kwargs, lenient)
+        if is_compiling():
+            return self._opening(function, args, kwargs, lenient)
+        with jit.optimized_execution(False):  # TorchScript would fuse roundings away
+            return interruptible(self._opening, function, args, kwargs, lenient)
+
+    def on_kernels(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            raise InvarianceError(f"{self.label} runs on {self.kernels}, which can't be compiled.")
+        with Setting(context, kernels=self.kernels):
+            return function(*args, **kwargs)
+
+    def _opening(self, function: Any, args: Any, kwargs: Any, lenient: bool) -> Any:
         mode = InvariantMode()
         with mode:
             return self._under(mode, function, args, kwargs, lenient)
@@ -142,8 +156,8 @@ class Guard(Forward):
     def watch_recomputation(self) -> None:
         """transformers checkpoints a layer from inside its forward, out of this guard's sight."""
         settings = vars(self.module)
-        if not isinstance(settings.get(_CHECKPOINTER), (_WatchedCheckpoint, type(None))):
-            settings[_CHECKPOINTER] = _WatchedCheckpoint(self, settings[_CHECKPOINTER])
+        if not isinstance(settings.get(CHECKPOINTER), (_WatchedCheckpoint, type(None))):
+            settings[CHECKPOINTER] = _WatchedCheckpoint(self, settings[CHECKPOINTER])
 
     def _under(
         self, mode: InvariantMode, function: Any, args: Any, kwargs: Any, lenient: bool
@@ -173,10 +187,29 @@ class _WatchedCheckpoint:
         self.checkpoint = checkpoint
 
     def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling():
+            function = with_same_adapters(self.guard.module, self.guard.label, function)
         return self.checkpoint(partial(self._run, function), *args, **kwargs)
 
     def _run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return self.guard.watch(function, args, kwargs)
+
+
+def with_same_adapters(
+    module: nn.Module, label: str, function: Callable[..., Any]
+) -> Callable[..., Any]:
+    """For a function that the backward pass will call again."""
+    before = adapter_state(module)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if (now := adapter_state(module)) != before:
+            raise InvarianceError(
+                f"{label} is recomputed in the backward pass, but its adapters have changed since "
+                f"the forward pass, from {before or None} to {now or None}. Call backward first."
+            )
+        return function(*args, **kwargs)
+
+    return run if before else function
 
 
 def _as_own_code(
@@ -191,8 +224,3 @@ def _as_own_code(
 
 def forward_of(module: nn.Module) -> Forward | None:
     return vars(module).get(_MARK)
-
-
-def _slot(module: nn.Module) -> str:
-    """accelerate's device hooks must stay outermost, since they fetch offloaded weights."""
-    return "_old_forward" if "_old_forward" in vars(module) else "forward"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from attnpin.compat.torch import DisableTorchFunction
 from attnpin.invariance.forwards import Forward, Guard
 from attnpin.invariance.mode import InvariantMode
 from attnpin.invariance.refusals import dropout_refusal
@@ -16,7 +17,6 @@ from attnpin.ops.activations import activation
 from attnpin.ops.norms import layer_norm, rms_norm
 from attnpin.ops.products import linear
 from attnpin.records.errors import InvarianceError
-from attnpin.records.torch_internals import DisableTorchFunction
 
 _STOCK_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -53,6 +53,8 @@ class Leaf(Guard):
         if len(args) != 1 or kwargs or (self.settings and self._was_reconfigured()):
             return self.watch(self.original, args, kwargs)
         with DisableTorchFunction():
+            if self.kernels is not None:
+                return self.on_kernels(self.compute, args[0])
             return self.compute(args[0])
 
     def compute(self, x: Tensor) -> Tensor:

@@ -10,19 +10,20 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
+from attnpin.compat.dynamo import constant, hide_no_call_from, never_compile_alone
+from attnpin.compat.torch import DisableTorchFunction, OpOverloadPacket, open_mode
 from attnpin.invariance.compilers import warn_unless_bits_are_kept
-from attnpin.invariance.operators import COMPLEX_RULES, EXACT, RULES, SOUND_IN_EAGER, UNSOUND
+from attnpin.invariance.operators import (
+    COMPLEX_RULES,
+    EXACT,
+    LOSSES,
+    RULES,
+    SOUND_IN_EAGER,
+    UNSOUND,
+)
 from attnpin.invariance.recomputation import Reopens, follow_checkpoints, passed_on
 from attnpin.invariance.refusals import FLOATS, WITHOUT_GUARANTEE, Refusal
-from attnpin.ops.tables import embedding
-from attnpin.records.torch_internals import (
-    DisableTorchFunction,
-    OpOverloadPacket,
-    constant,
-    hide_no_call_from,
-    never_compile_alone,
-    open_mode,
-)
+from attnpin.ops.tables import LOOK_UPS, look_up_for
 
 _MODES = (__name__, "attnpin.invariance.own_code")
 _COMPILER = ("torch._inductor", "torch._functorch")
@@ -40,6 +41,8 @@ class InvariantMode(TorchFunctionMode, Reopens):
         self.worked = False
         # What the latest operator that leniency let through would have been refused for.
         self.excused: str | None = None
+        # What the latest pinned model to finish under this mode returned.
+        self.returned: Any = None
 
     def again(self) -> "InvariantMode":
         mode = InvariantMode()
@@ -53,8 +56,8 @@ class InvariantMode(TorchFunctionMode, Reopens):
         name = func.__name__
         if isinstance(func, OpOverloadPacket):
             name = f"torch.ops.{name}"  # another library's `linear` is not torch's
-        looks_up = name == "embedding" and func is torch.nn.functional.embedding
-        if name in EXACT and not looks_up:
+        look_up = look_up_for(func, name, args) if name in LOOK_UPS else None
+        if name in EXACT and look_up is None:
             return traceable(func, name)(*passed_on(self, name, args), **kwargs)
         sound = name in SOUND_IN_EAGER and not (args and _is_complex(args[0]))
         if sound and not kwargs and not is_compiling():
@@ -62,8 +65,9 @@ class InvariantMode(TorchFunctionMode, Reopens):
         if is_compiling():
             warn_unless_bits_are_kept()  # a function may be compiled apart from any module
         follow_checkpoints()
-        if looks_up:
-            return embedding(*args, **kwargs)  # the same values, and a repeatable gradient
+        if look_up is not None:
+            with DisableTorchFunction():
+                return look_up(*args, **kwargs)  # the same values, and a repeatable gradient
         given = _floats_in((args, tuple(kwargs.values())))
         if name in RULES and given and kwargs.get("out") is None:
             result = _replace(name, RULES[name], given, args, kwargs)
@@ -77,7 +81,9 @@ class InvariantMode(TorchFunctionMode, Reopens):
             if not self.lenient and not _is_torchs_own_call():
                 raise Refusal(_complaint(name, given))
             if self.lenient and not is_compiling():
-                self.worked, self.excused = True, _complaint(name, given)
+                self.worked = True
+                if name not in LOSSES or result.ndim:
+                    self.excused = _complaint(name, given)
         return result
 
     def _note_work(self, worked: bool) -> None:
@@ -114,8 +120,7 @@ never_compile_alone(Allowing.__torch_function__.__code__)
 
 @constant
 def _watch_traces_too() -> None:
-    if "torch._dynamo" in sys.modules:  # else nothing is compiled, and importing it takes seconds
-        hide_no_call_from(InvariantMode)
+    hide_no_call_from(InvariantMode)
 
 
 def traceable(func: Any, name: str) -> Any:

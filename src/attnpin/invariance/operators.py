@@ -54,6 +54,7 @@ _REPLACED: dict[str, Rule] = {
     "sum": replacements.total,
     "mean": replacements.mean,
     **dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm"), replacements.norm),
+    "logsumexp": replacements.logsumexp,
     "softmax": replacements.softmax,
     "log_softmax": replacements.log_softmax,
     "topk": replacements.topk,
@@ -101,4 +102,11 @@ COMPLEX_RULES: dict[str, Rule] = dict.fromkeys(
 # They give no floats, yet are random or hand a tensor to code that can't be watched.
 UNSOUND = frozenset(
     {"data_ptr", "numpy", "__array__", "__dlpack__", "multinomial", "randint", "randperm"}
+)
+
+
+# Meant to sum over the batch.
+LOSSES = frozenset(
+    {"cross_entropy", "nll_loss", "kl_div", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"}
+    | {"binary_cross_entropy", "binary_cross_entropy_with_logits"}
 )

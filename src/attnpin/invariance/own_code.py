@@ -2,24 +2,22 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from attnpin.compat.dynamo import never_compile_alone
+from attnpin.compat.torch import DisableTorchFunction
 from attnpin.dispatch.enclosing import PinnedCode
 from attnpin.dispatch.environment import PolicyLike, Resolved
 from attnpin.invariance.mode import traceable
+from attnpin.invariance.operators import LOSSES
 from attnpin.invariance.recomputation import Reopens, follow_checkpoints, passed_on
 from attnpin.invariance.sdpa import scaled_dot_product_attention
 from attnpin.ops.logprobs import logprobs
 from attnpin.records.errors import BackendError, InvarianceError
-from attnpin.records.torch_internals import DisableTorchFunction, never_compile_alone
 
 _UNREACHABLE = frozenset({"multi_head_attention_forward", "flex_attention", "varlen_attn"})
-# Meant to sum over the batch.
-_LOSSES = frozenset(
-    {"cross_entropy", "nll_loss", "kl_div", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"}
-    | {"binary_cross_entropy", "binary_cross_entropy_with_logits"}
-)
 _TAKEN_OVER = ("scaled_dot_product_attention", "cross_entropy")
 
 
@@ -49,7 +47,7 @@ class OwnCode(PinnedCode, Reopens):
                 f"A pinned module calls {name}, which a pin can't reach. Use attnpin.Attention or "
                 "torch.nn.functional.scaled_dot_product_attention."
             )
-        if name in _LOSSES and self.policy.invariant:
+        if name in LOSSES and self.policy.invariant:
             with DisableTorchFunction():
                 if kwargs.get("reduction") in ("mean", "sum", "batchmean"):
                     return func(*args, **kwargs)
@@ -70,4 +68,6 @@ def _each_loss(
     if any(isinstance(value, Tensor) or value for value in others.values()):
         return None
     scored_R = targets_R != ignore_index
-    return (-logprobs(logits_RV, targets_R * scored_R)).where(scored_R, 0.0).to(logits_RV.dtype)
+    each_R = (-logprobs(logits_RV, targets_R * scored_R)).where(scored_R, 0.0)
+    widened = torch.is_autocast_enabled(logits_RV.device.type)
+    return each_R if widened else each_R.to(logits_RV.dtype)

@@ -13,7 +13,8 @@ from typing import Any
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from attnpin.records.torch_internals import before_each_run, constant, open_modes, recomputation_in
+from attnpin.compat.dynamo import before_each_run, constant
+from attnpin.compat.torch import open_modes, recomputation_in
 
 # Their frames show where a mode was opened, or where a module took over that guards itself.
 _OPENERS = ("attnpin.invariance.forwards", "attnpin.invariance.leaves")

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from attnpin.compat.torch import base_of
 from attnpin.invariance.refusals import Refusal, dropout_refusal
 from attnpin.ops import norms, probabilities, products
 from attnpin.ops.activations import activation
 from attnpin.ops.opaque import divide, elementwise
 from attnpin.ops.reductions import row_sum
-from attnpin.records.torch_internals import base_of
 
 Dims = int | tuple[int, ...] | list[int] | None
 
@@ -129,7 +129,19 @@ def norm(
     if order == 1:
         return _over_last(row_sum(input.abs()), input, keepdim, dtype)
     wide = input.float()
-    return _over_last(elementwise("sqrt", row_sum(wide * wide)), input, keepdim, dtype)
+    squares = row_sum(wide * wide)
+    zero = squares == 0  # where a root's slope is infinite, and torch takes the norm's as 0
+    roots = elementwise("sqrt", squares.masked_fill(zero, 1)).masked_fill(zero, 0)
+    return _over_last(roots, input, keepdim, dtype)
+
+
+def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor | None:
+    if not _is_last(input, dim) or input.shape[-1] == 0:
+        return None
+    wide = input.float()
+    peaks = wide.detach().amax(-1, True).nan_to_num(0, 0, 0)
+    logs = elementwise("log", row_sum(elementwise("exp", wide - peaks)))
+    return _over_last(logs + peaks[..., 0], input, keepdim, None)
 
 
 def softmax(

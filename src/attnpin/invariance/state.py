@@ -7,6 +7,8 @@ from typing import Any
 from torch import jit, nn
 from torch.compiler import is_compiling
 
+from attnpin.compat.dynamo import remove_patch
+from attnpin.compat.torch import is_compiled
 from attnpin.dispatch.api import Attention
 from attnpin.dispatch.enclosing import enclosing_pin
 from attnpin.dispatch.environment import Resolved, warn_once
@@ -14,7 +16,9 @@ from attnpin.invariance import hooks, leaves, multihead, torchscript
 from attnpin.invariance.forwards import Forward, Guard, forward_of, in_pass, this_thread
 from attnpin.invariance.refusals import describe
 from attnpin.invariance.weights import check_weights
+from attnpin.kernels.sets import chosen_by
 from attnpin.records.errors import BackendError, InvarianceError
+from attnpin.records.threads import interruptible
 
 
 class OwnGuard(Guard):
@@ -38,14 +42,22 @@ class Entry(OwnGuard):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or this_thread.idle is not None:
-            return self.watch(self.original, args, kwargs)
-        self.catch_up((args, kwargs))
+            return self.enter(args, kwargs)
+        return interruptible(hooks.noting_result, self.begin, args, kwargs)
+
+    def enter(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Within a pass that has begun, or a trace."""
+        return self.watch(self.original, args, kwargs)
+
+    def begin(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.catch_up()
         with in_pass():
             return self.watch(self._reaching_attention, args, kwargs)
 
-    def catch_up(self, arguments: Any) -> None:
-        if self.pin.policy.invariant:
-            hooks.check_pre_hooks(self, arguments)
+    def catch_up(self) -> None:
+        if self.pin.policy.invariant and self.module not in self.pin.roots:
+            for root in self.pin.roots:
+                hooks.check_no_escape(root)
         self.pin.refresh()
 
     def _reaching_attention(self, *args: Any, **kwargs: Any) -> Any:
@@ -109,6 +121,7 @@ class Pin:
             hooks.release_hooks(module)
             if (forward := forward_of(module)) is not None:
                 forward.remove()
+        remove_patch()  # the next guard to open makes it again
 
     def refresh(self) -> bool:
         """Catch up with what was done to the model since: adapters, sharding, hooks, settings.
@@ -133,11 +146,19 @@ class Pin:
                 changed = True
             forward.label = describe(name, module)
             if isinstance(forward, Guard):
+                forward.kernels = chosen_by(self.policy.backends)
                 forward.watch_recomputation()
             if isinstance(forward, Entry) and self.policy.invariant:
+                hooks.watch_entrance(forward)
                 for hooked in (module, *_called_directly(module)):
                     hooks.watch_hooks(hooked, forward)
         return changed
+
+    def watch_entrances(self) -> None:
+        """Before a pass, which could otherwise begin in a forward that has replaced the model's."""
+        for entry in map(forward_of, self.roots):
+            if isinstance(entry, Entry):
+                hooks.watch_entrance(entry)
 
     def forward_for(self, module: nn.Module, name: str) -> Forward | None:
         """The stand-in that `module` needs, if any."""
@@ -162,8 +183,7 @@ class Pin:
 
     def hides_attention(self) -> bool:
         """Whether attention can run here without `OwnCode` seeing it."""
-        modules = [module for _, module in self.named_modules()]
-        return any("_orig_mod" in m._modules or m._compiled_call_impl for m in modules)
+        return any(map(is_compiled, self.roots))
 
     @contextmanager
     def suspended(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Finds TorchScript in a module. Its operators run in C++, where no pin can see them."""
+"""Finds TorchScript in a module. Its operators run in C++, where no pin can replace them."""
 
 import inspect
 from collections.abc import Iterator
@@ -8,9 +8,12 @@ from typing import Any
 
 from torch import autograd, jit, nn
 
+from attnpin.compat.torch import forget_fused_code
+from attnpin.invariance.operators import EXACT, SOUND_IN_EAGER
 from attnpin.invariance.trust import code_of, is_library_code
 
 _EMPTY = CellType()
+_HARMLESS = frozenset("square slice len Int Bool eq ne lt le gt ge __is__ __isnot__".split())  # noqa: SIM905
 _REMEDY = "which a pin can't reach. Use the Python original, or set PYTORCH_JIT=0."
 
 
@@ -24,7 +27,33 @@ def objection(module: nn.Module, invariant: bool) -> str | None:
 
 
 def _matters(script: Any, invariant: bool) -> bool:
-    return invariant or "scaled_dot_product_attention" in str(getattr(script, "inlined_graph", ""))
+    graph = getattr(script, "inlined_graph", None)
+    if not invariant:
+        return "scaled_dot_product_attention" in str(graph)
+    if graph is None or not all(map(_is_invariant, _nodes(graph))):
+        return True
+    forget_fused_code(script.forward if isinstance(script, jit.ScriptModule) else script)
+    return False
+
+
+def _nodes(block: Any) -> Iterator[Any]:
+    for node in block.nodes():
+        yield node
+        for inner in node.blocks():
+            yield from _nodes(inner)
+
+
+def _is_invariant(node: Any) -> bool:
+    """As torch runs it, with nothing for a guard to replace."""
+    space, _, name = node.kind().partition("::")
+    if space == "prim":
+        return name not in ("PythonOp", "CallFunction", "CallMethod")
+    last = [each.toIValue() for each in node.inputs()][-1:]
+    if name.rstrip("_") in ("add", "sub", "rsub") and node.inputsSize() == 3:
+        return last == [1]  # alpha
+    if name == "pow":
+        return last == [2]
+    return space == "aten" and (name in EXACT or name in SOUND_IN_EAGER or name in _HARMLESS)
 
 
 def _scripts_called_by(module: nn.Module) -> Iterator[Any]:

@@ -1,29 +1,37 @@
 """Whose code is taken to do for every input what it was seen to do for one."""
 
 import inspect
+import traceback
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from torch import nn
 
+from attnpin.compat.torch import global_hook_tables, hook_tables
 from attnpin.invariance.forwards import Forward, forward_of
 from attnpin.invariance.refusals import describe
-from attnpin.records.torch_internals import global_hook_tables, hook_tables
 
 # `kernels` is the package with which transformers decorates its layers.
 _LIBRARIES = ("torch.", "transformers.", "kernels.", "peft.", "accelerate.", "attnpin.")
 
 
-def is_library_code(code: Any) -> bool:
+def is_library_code(code: Any, also: tuple[str, ...] = ()) -> bool:
     """For a function, a method, a class or an instance of one."""
     if isinstance(code, partial):
         given = (code.func, *code.args, *code.keywords.values())
-        return all(is_library_code(each) for each in given if callable(each))
+        return all(is_library_code(each, also) for each in given if callable(each))
     # `functools.wraps` copies a function's `__module__`, but not its globals.
     names = getattr(code, "__globals__", None) if inspect.isroutine(code) else None
     home = getattr(code, "__module__", None) if names is None else names.get("__name__")
-    return f"{home}.".startswith(_LIBRARIES)
+    return f"{home}.".startswith(_LIBRARIES + also)
+
+
+def is_running(code: Any) -> bool:
+    """Whether this thread is inside a call of that function, method or other callable."""
+    code = getattr(code, "func", code)
+    written = getattr(code, "__code__", None) or getattr(type(code).__call__, "__code__", None)
+    return any(frame.f_code is written for frame, _ in traceback.walk_stack(None))
 
 
 def code_of(module: nn.Module) -> Iterator[Any]:
@@ -34,7 +42,7 @@ def code_of(module: nn.Module) -> Iterator[Any]:
     wrapped = [each.previous for each in forward.chain()] if forward is not None else []
     for code in (*held, *wrapped):
         if code is not None and not isinstance(code, Forward):
-            yield code
+            yield getattr(code, "hook", code)  # from inside a `WatchedForward`
 
 
 def hooks_on(module: nn.Module) -> list[Any]:
@@ -74,19 +82,3 @@ class Snapshot:
             return self.tables == self.copies
         except RuntimeError:  # one tensor has been put in another's place
             return False
-
-
-class SnapshotWithWeights(Snapshot):
-    """Also whether each weight and buffer is still where it was. It keeps that memory alive."""
-
-    def __init__(self, root: nn.Module) -> None:
-        super().__init__(root)
-        held = [x for module in root.modules() for x in (module._parameters, module._buffers) if x]
-        self.tables += held
-        self.copies += map(dict, held)
-        self.tensors = [x for table in held for x in table.values() if x is not None]
-        self.memory = [x.detach() for x in self.tensors]
-        self.addresses = [x.data_ptr() for x in self.tensors]
-
-    def holds(self) -> bool:
-        return super().holds() and [x.data_ptr() for x in self.tensors] == self.addresses

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from attnpin.invariance.refusals import FLOATS, WITHOUT_GUARANTEE, describe
 from attnpin.records.errors import InvarianceError
 
+# The attribute under which a model that `parallelize` has split keeps its ranks.
+SPLIT_MARK = "_attnpin_mesh"
 SPLIT = (
     "is split across ranks by tensor or expert parallelism whose partial sums can't be made "
     f"invariant. Load it without distributed_config and call attnpin.parallelize(model, mesh), "
@@ -25,7 +27,7 @@ def _objections(
 ) -> Iterator[tuple[str, nn.Module, str]]:
     # FSDP gathers whole weights before it computes, so its shards are harmless.
     gathered = gathered or hasattr(type(module), "unshard")
-    ours = ours or "_attnpin_mesh" in vars(module)  # `parallelize` sums nothing across ranks
+    ours = ours or SPLIT_MARK in vars(module)  # `parallelize` sums nothing across ranks
     for key, parameter in module._parameters.items():
         if parameter is not None and (reason := _objection(key, parameter, gathered, ours)):
             yield name, module, reason

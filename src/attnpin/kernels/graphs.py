@@ -5,26 +5,26 @@ would end one is caught first: copies in an eager call, and waits just before th
 Libraries skip some waits only while a stream is being captured.
 """
 
-import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attnpin.records.torch_internals import TorchDispatchMode, dispatch_modes_open
+from attnpin.compat.torch import TorchDispatchMode, dispatch_modes_open
+from attnpin.kernels.context import context
+from attnpin.records.threads import Setting
 
 _aten = torch.ops.aten
 _INDEXING = {_aten.index, _aten.index_put, _aten.index_put_}
 _WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-class _Thread(threading.local):
-    watched = False
-
-
-_this_thread = _Thread()
+class Replay(NamedTuple):
+    play: Callable[[], Tensor]
+    bytes: int = 0  # that it keeps to itself
+    options: Any = None  # with which another graph shares its memory
 
 
 class _WouldWait(Exception):
@@ -33,21 +33,19 @@ class _WouldWait(Exception):
 
 def only_capture_watches() -> bool:
     """If so, a kernel may be launched straight from Python, since a graph sees every launch."""
-    return _this_thread.watched and dispatch_modes_open() == 1
+    return context.watched and dispatch_modes_open() == 1
 
 
 def capture(
-    function: Callable[[], Tensor], device: torch.device
-) -> tuple[Tensor, Callable[[], Tensor] | None]:
+    function: Callable[[], Tensor], device: torch.device, beside: Replay | None = None
+) -> tuple[Tensor, Replay | None]:
     """`function`'s result, and a replay if it can have one. The first call loads the kernels."""
     watcher = _Watcher(device)
     first = watcher.run(function)
     if watcher.involves_host:
         return first, None
     graph, watcher.capturing = torch.cuda.CUDAGraph(), True
-    # torch's own stream for captures belongs to whichever GPU was the first to use it.
-    options: dict[str, Any] = {"stream": torch.cuda.Stream(device)}
-    options["capture_error_mode"] = "thread_local"  # a data loader may go on pinning memory
+    options = _options(device) if beside is None else beside.options
     with torch.cuda.device(device), torch.cuda.graph(graph, **options), suppress(_WouldWait):
         result = watcher.run(function)
 
@@ -55,7 +53,16 @@ def capture(
         graph.replay()
         return result
 
-    return first, None if watcher.involves_host else replay
+    return first, None if watcher.involves_host else Replay(replay, options=options)
+
+
+def _options(device: torch.device) -> dict[str, Any]:
+    return {
+        "pool": torch.cuda.graph_pool_handle(),
+        # torch's own stream for captures belongs to whichever GPU was the first to use it.
+        "stream": torch.cuda.Stream(device),
+        "capture_error_mode": "thread_local",  # a data loader may go on pinning memory
+    }
 
 
 class _Watcher(TorchDispatchMode):
@@ -65,12 +72,8 @@ class _Watcher(TorchDispatchMode):
         self.capturing = self.involves_host = False
 
     def run(self, function: Callable[[], Tensor]) -> Tensor:
-        _this_thread.watched = True
-        try:
-            with self:
-                return function()
-        finally:
-            _this_thread.watched = False
+        with Setting(context, watched=True), self:
+            return function()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = _tensors((args, tuple((kwargs or {}).values())))

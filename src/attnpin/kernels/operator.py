@@ -6,22 +6,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnpin.kernels.recording import REPEATABLE, recorder
-from attnpin.records.torch_internals import (
+from attnpin.compat.torch import (
     dispatch_modes_open,
     has_dual_level,
     is_jit_tracing,
     is_transforming,
 )
+from attnpin.kernels.context import context
+from attnpin.records.threads import Setting
 
 _LIBRARY = torch.library.Library("attnpin", "FRAGMENT")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# The operators whose Python reads no tensor's values, so that its calls of the core can be repeated
+# as they are. A recorder runs any other afresh each time.
+REPEATABLE = frozenset(
+    {"linear", "batched_matmul", "norm", "activation", "row_sum"}
+    | {"cpu_attention", "scan", "causal_conv1d"}
+)
 
 
 def _is_observed() -> bool:
     """Whether something records operators, and would miss a direct call."""
     modes = dispatch_modes_open()
-    return bool((modes and modes > (recorder.core is not None)) or is_jit_tracing())
+    return bool((modes and modes > (context.core is not None)) or is_jit_tracing())
 
 
 def _is_observed_or_recorded() -> bool:
@@ -66,9 +73,16 @@ def operator(
     def forward(ctx: Any, *inputs: Any) -> Any:
         output = kernel(*inputs)
         save(ctx, inputs, output)
+        ctx.kernels = context.kernels
         return output
 
-    function = _function(name, forward=forward, backward=backward)
+    def backward_on_same_kernels(ctx: Any, *grads: Tensor) -> Any:
+        if ctx.kernels is None:
+            return backward(ctx, *grads)
+        with Setting(context, kernels=ctx.kernels):
+            return backward(ctx, *grads)
+
+    function = _function(name, forward=forward, backward=backward_on_same_kernels)
     # torch.func needs this form, which binds its arguments anew, slowly, on every call.
     transformable = _function(
         name, forward=lambda *inputs: registered(*inputs), setup_context=save, backward=backward

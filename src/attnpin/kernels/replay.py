@@ -14,16 +14,22 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from attnpin.compat.torch import (
+    TorchDispatchMode,
+    dispatch_modes_open,
+    is_collective,
+    wait_for,
+    writes_in_place,
+)
 from attnpin.kernels import graphs
+from attnpin.kernels.context import context
 from attnpin.kernels.cpu import elementwise
 from attnpin.kernels.cpu.core import kernels, new_program
-from attnpin.kernels.recording import recorder
-from attnpin.records.torch_internals import TorchDispatchMode, dispatch_modes_open, writes_in_place
-
-Replay = Callable[[], Tensor]
+from attnpin.kernels.graphs import Replay
+from attnpin.records.threads import Setting
 
 # A recording keeps every intermediate result. Past this, the Python that it saves is not the cost.
-_MOST_BYTES = 2**30
+MOST_BYTES = 2**30
 _aten = torch.ops.aten
 _ALLOCATING = {_aten.empty.memory_format, _aten.new_empty.default, _aten.empty_like.default}
 _COPYING = {_aten.clone.default, _aten._to_copy.default}
@@ -38,23 +44,23 @@ _TELLING = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_
 _READING = frozenset({"tolist", "numpy", "__array__", "__dlpack__"})
 
 
-def record(function: Replay, device: torch.device) -> tuple[Tensor, Replay | None]:
+def record(
+    function: Callable[[], Tensor], device: torch.device, beside: Replay | None = None
+) -> tuple[Tensor, Replay | None]:
     """Call `function` once, and give its result and a replay, unless it reads values on the host.
 
-    Each replay overwrites the result of the one before. Gradients must be off.
+    Each replay overwrites the result of the one before, and may that of the one it was recorded
+    `beside`. Gradients must be off.
     """
     if dispatch_modes_open():  # whoever is observing would miss the replays
         return function(), None
     if device.type == "cuda":
-        return graphs.capture(function, device)
+        return graphs.capture(function, device, beside)
     tape = _Tape(kernels())
-    recorder.core = _Core(tape)
-    try:
-        with _Reads(tape), tape:
-            result = function()
-    finally:
-        recorder.core = None
-    return result, partial(_play, tape.calls, tape.kept, result) if tape.whole else None
+    with Setting(context, core=_Core(tape)), _Reads(tape), tape:
+        result = function()
+    play = partial(_play, tape.calls, tape.kept, result)
+    return result, Replay(play, tape.bytes) if tape.whole else None
 
 
 def _play(calls: list[Callable[[], object]], kept: list[Tensor], result: Tensor) -> Tensor:
@@ -87,11 +93,11 @@ class _Tape(TorchDispatchMode):
             for x in _tensors(result) if self.whole else ():
                 self.own[id(x)] = x
             return result
-        core, recorder.core = recorder.core, None
+        core, context.core = context.core, None
         try:
             result = func(*args, **kwargs)
         finally:
-            recorder.core = core
+            context.core = core
         if self.whole:
             result = self._note(func, args, kwargs, result)
         return result
@@ -144,7 +150,7 @@ class _Tape(TorchDispatchMode):
         for x in made:
             self.own[id(x)] = x
             self.bytes += x.nbytes
-        if self.bytes > _MOST_BYTES:
+        if self.bytes > MOST_BYTES:
             self.whole = False
             self.calls.clear()
             self.kept.clear()
@@ -181,6 +187,8 @@ class _Core:
 def _writing_to(made: list[Tensor], func: Any, args: Any, kwargs: Any) -> Callable[[], object]:
     if func in _COPYING:
         return partial(made[0].copy_, args[0])
+    if is_collective(func):
+        return partial(_copy_results, made, lambda: wait_for(func(*args, **kwargs)))
     if func in _WITH_OUT:
         return partial(_WITH_OUT[func], *args, **kwargs, out=made[0])
     return partial(_copy_results, made, partial(func, *args, **kwargs))

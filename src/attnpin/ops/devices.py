@@ -1,34 +1,31 @@
 """Which kernels serve a tensor, and what they accept."""
 
 import importlib
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnpin.kernels.cpu import primitives as cpu_primitives
-from attnpin.kernels.cpu import recurrent as cpu_recurrences
+from attnpin.kernels.context import context
 from attnpin.kernels.primitives import Primitives
 from attnpin.kernels.recurrent import Recurrences
+from attnpin.kernels.sets import KERNEL_SETS, set_for
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def primitives(x: Tensor) -> Primitives:
-    return cpu_primitives if x.is_cpu else _for_gpu(x, "primitives")
+    return _module(set_for("cpu" if x.is_cpu else x.device.type, context.kernels), "primitives")
 
 
 def recurrences(x: Tensor) -> Recurrences:
-    return cpu_recurrences if x.is_cpu else _for_gpu(x, "recurrent")
+    return _module(set_for(x.device.type, context.kernels), "recurrent")
 
 
-def _for_gpu(x: Tensor, name: str) -> Any:
-    if not x.is_cuda:
-        raise ValueError(
-            f"attnpin has no invariant kernels for a tensor on {x.device}. "
-            "Move it to a CPU or CUDA."
-        )
-    return importlib.import_module(f"attnpin.kernels.triton.{name}")
+@cache
+def _module(kernels: str, name: str) -> Any:
+    return importlib.import_module(f"{KERNEL_SETS[kernels].package}.{name}")
 
 
 def check_tensor(name: str, x: object) -> None:

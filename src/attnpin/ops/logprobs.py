@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnpin.compat.torch import assert_async
 from attnpin.kernels.operator import operator
 from attnpin.ops import devices
-from attnpin.records.torch_internals import assert_async
 from attnpin.records.tracing import is_traced
 
 Temperature = float | Sequence[float] | Tensor

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attnpin.compat.torch import assert_async, dispatch_modes_open, is_jit_tracing
 from attnpin.kernels.graphs import only_capture_watches
 from attnpin.kernels.recurrent import Division
 from attnpin.ops import devices
-from attnpin.records.torch_internals import assert_async, dispatch_modes_open, is_jit_tracing
 
 _INDICES = (torch.int32, torch.int64)
 # The part of an operator's schema that `divide` fills.

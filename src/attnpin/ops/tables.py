@@ -1,5 +1,8 @@
 """Looking up rows of a trainable table, with a gradient that is the same on every run."""
 
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -63,10 +66,44 @@ def embedding(
     sparse: bool = False,
 ) -> Tensor:
     """As `torch.nn.functional.embedding`, which it leaves the rarer options to."""
-    trained = torch.is_grad_enabled() and weight.requires_grad and weight.dtype in devices.FLOATS
     usual = max_norm is None and not scale_grad_by_freq and not sparse
     plain = type(weight) in (Tensor, torch.nn.Parameter) and weight.ndim == 2
-    if not (_has_atomics(weight) and trained and usual and plain):
+    if not (_has_atomics(weight) and _is_trained(weight) and usual and plain):
         options = (padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
         return functional.embedding(input, weight, *options)
     return _look_up(weight, input, -1 if padding_idx is None else padding_idx % weight.shape[0])
+
+
+def _index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    rows = input.movedim(dim, 0)
+    table = rows.reshape(len(rows), math.prod(rows.shape[1:]))
+    found = _look_up(table, index.reshape(-1), -1)
+    return found.view(len(found), *rows.shape[1:]).movedim(0, dim).contiguous()
+
+
+def _by_places(func: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """For any operator that only picks values: have it pick their places."""
+    places = torch.arange(input.numel(), device=input.device).view(input.shape)
+    return _look_up(input.reshape(-1, 1), func(places, *args, **kwargs), -1).squeeze(-1)
+
+
+LOOK_UPS = frozenset({"embedding", "index_select", "gather", "take_along_dim"})
+
+
+def look_up_for(func: Any, name: str, args: Any) -> Callable[..., Tensor] | None:
+    """Ours in place of one of torch's `LOOK_UPS`, if its gradient would be added with atomics."""
+    if name == "embedding":
+        return embedding if func is functional.embedding else None
+    table = args[0] if args else None
+    if type(table) not in (Tensor, torch.nn.Parameter) or not _has_atomics(table):  # type: ignore[arg-type]
+        return None
+    if not _is_trained(args[0]) or args[0].ndim == 0:
+        return None
+    if name == "index_select":
+        return _index_select
+    # The places of an activation would take twice its memory.
+    return partial(_by_places, func) if isinstance(table, torch.nn.Parameter) else None
+
+
+def _is_trained(table: Tensor) -> bool:
+    return torch.is_grad_enabled() and table.requires_grad and table.dtype in devices.FLOATS

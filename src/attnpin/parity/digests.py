@@ -10,14 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnpin.distributed.wrappers import (
-    compute_dtype,
-    gathered_dtype,
-    is_flattened,
-    plain_name,
-    reshard,
-    unwrap,
-)
+from attnpin.compat.torch import is_flattened
+from attnpin.distributed.fsdp import compute_dtype, gathered_dtype, reshard
+from attnpin.distributed.wrappers import plain_name, unwrap
 
 # Part of the lock file's format: far more positions than the fingerprint has.
 _POSITIONS = range(0, 2**17, 127)

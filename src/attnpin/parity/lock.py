@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from attnpin.distributed.wrappers import evaluating, reshard, unwrap, without_ddp
+from attnpin.distributed.fsdp import reshard
+from attnpin.distributed.modes import evaluating
+from attnpin.distributed.wrappers import unwrap, without_ddp
+from attnpin.engine.setup import flatten, setup_of, shortened, transformers_model
 from attnpin.parity import lock_file
 from attnpin.parity.digests import buffers_of
 from attnpin.parity.lock_file import Lock, PathLike
-from attnpin.parity.setup import flatten, setup_of, shortened, transformers_model
 from attnpin.records.errors import InvarianceError
 from attnpin.records.policy import Policy
 
@@ -61,6 +63,7 @@ def lock_of(
     if name is not None and os.path.isdir(folder := os.path.expanduser(name)):
         name = str(Path(folder).absolute())  # to be found from any other folder
     made = Lock(name, probe_sha256=_fingerprint(model, subject, version), **setup)
+    made = made if version > 2 else made._replace(kernels=None)
     return (
         made._replace(settings=None) if version == 1 else made._replace(buffers=buffers_of(model))
     )
@@ -109,8 +112,8 @@ def _subject(model: nn.Module) -> Any:
 
 def _fingerprint(model: nn.Module, subject: Any, version: int) -> str:
     """The digest of the model's output for one fixed sequence, which uses no random generator."""
-    from attnpin.rl.inputs import without_router_loss
-    from attnpin.rl.precision import float32_head
+    from attnpin.hf.language import without_router_loss
+    from attnpin.hf.precision import float32_head
 
     config, device = subject.config.get_text_config(), subject.device
     # Half, because some encoders keep their first positions for padding.

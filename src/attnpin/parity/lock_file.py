@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from attnpin.records.policy import Policy, canonical
 
 FORMAT = "attnpin lock"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PathLike = str | os.PathLike[str]
 
 _LARGEST = 2**20  # bytes; anything larger is some other file, perhaps the weights
@@ -36,10 +36,11 @@ class Lock(NamedTuple):
     # None in version 1.
     settings: dict[str, Any] | None = None
     buffers: dict[str, str] | None = None
+    kernels: str | None = None  # None before version 3
 
     @property
     def version(self) -> int:
-        return 1 if self.settings is None else 2
+        return 1 if self.settings is None else 2 if self.kernels is None else 3
 
     def as_json(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in _FIELDS[self.version]}
@@ -98,7 +99,8 @@ _DIGESTS = _Kind(
         )
     ),
 )
-_FIELDS = {1: _VERSION_1, 2: {**_VERSION_1, "settings": _SETTINGS, "buffers": _DIGESTS}}
+_VERSION_2 = {**_VERSION_1, "settings": _SETTINGS, "buffers": _DIGESTS}
+_FIELDS = {1: _VERSION_1, 2: _VERSION_2, 3: {**_VERSION_2, "kernels": _TEXT}}
 _POLICY = {"backend": _NAMES, "exclude": _NAMES, "deterministic": _SWITCH, "invariant": _SWITCH}
 
 

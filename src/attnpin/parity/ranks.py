@@ -8,14 +8,13 @@ from torch import distributed, nn
 
 from attnpin.backends.limits import show
 from attnpin.backends.registry import BACKENDS
+from attnpin.compat.peft import adapter_state
 from attnpin.dispatch.api import Attention
 from attnpin.dispatch.environment import Resolved
 from attnpin.dispatch.machines import installation
+from attnpin.distributed.fsdp import compute_dtype
 from attnpin.distributed.pins import policy_of
-from attnpin.distributed.wrappers import compute_dtype
-from attnpin.parity import digests, settings
-from attnpin.parity.lock_file import policy_as_json
-from attnpin.parity.setup import (
+from attnpin.engine.setup import (
     flatten,
     machine_of,
     not_pinned,
@@ -23,6 +22,9 @@ from attnpin.parity.setup import (
     shortened,
     transformers_model,
 )
+from attnpin.parity import digests
+from attnpin.parity.lock_file import policy_as_json
+from attnpin.parity.module_settings import from_modules
 from attnpin.records.errors import InvarianceError
 from attnpin.records.names import AUTO, members
 
@@ -106,6 +108,8 @@ def _report(model: nn.Module, weights: bool) -> dict[str, str]:
     else:
         setup = _setup_of_any(model, pinned)
     sharded = digests.sharded_names(model, weights) if weights or pinned else []
+    if pinned is not None:
+        setup["adapters"] = adapter_state(model) or None
     asked = {"weights": bool(weights), "gathered": dict.fromkeys(sharded, "sharded")}
     return flatten({**setup, **asked})
 
@@ -124,7 +128,7 @@ def _setup_of_any(model: nn.Module, pinned: Resolved | None) -> dict[str, Any]:
         return setup
     if any(p.is_floating_point() for p in model.parameters()):
         setup["dtype"] = show(compute_dtype(model))
-    return setup | {"settings": settings.from_modules(model)}
+    return setup | {"settings": from_modules(model)}
 
 
 def _tensors(model: nn.Module, weights: bool) -> dict[str, str]:

@@ -73,7 +73,7 @@ def compare(
 
 
 def ways_for(model: Any) -> list[Way]:
-    from attnpin.hf.internals import forwards_keywords  # which needs transformers
+    from attnpin.compat.transformers import forwards_keywords
 
     ways = [batching.TRAINING, batching.LEFT_PADDED, ALONE, batching.CHUNKED]
     if forwards_keywords(model):

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from attnpin.distributed.wrappers import as_prepared, gathered_dtype
+from attnpin.distributed.fsdp import gathered_dtype
+from attnpin.distributed.wrappers import as_prepared
 from attnpin.invariance.state import pins_in
 
 # Rounding may move a token this many times as far as a change in its embedding's last bit does.

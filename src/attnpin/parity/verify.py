@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from attnpin.distributed.fsdp import reshard
+from attnpin.distributed.modes import evaluating
 from attnpin.distributed.pins import holds_transformers
-from attnpin.distributed.wrappers import evaluating, reshard, unwrap
+from attnpin.distributed.wrappers import unwrap
 from attnpin.parity.verification import Verification
 from attnpin.parity.verify_module import verify_module
 

@@ -10,8 +10,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from attnpin.hf.internals import forwards_keywords
+from attnpin.compat.transformers import forwards_keywords
+from attnpin.hf import media
+from attnpin.hf.language import without_router_loss
 from attnpin.hf.layout import LayoutError
+from attnpin.hf.precision import float32_head
 from attnpin.invariance.state import pins_in
 from attnpin.parity import batching
 from attnpin.parity.agreement import Agreement, agreement
@@ -19,9 +22,7 @@ from attnpin.parity.batching import ALONE, Way, in_order, thread_count
 from attnpin.parity.locating import first_difference
 from attnpin.parity.stock import gap_from_stock
 from attnpin.parity.verification import Verification
-from attnpin.rl import media, rollout, score
-from attnpin.rl.inputs import without_router_loss
-from attnpin.rl.precision import float32_head
+from attnpin.rl import rollout, score
 
 _LENGTHS = (23, 7, 13)
 _DECODED = 5

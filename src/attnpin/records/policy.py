@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
+from attnpin.compat.dynamo import constant
 from attnpin.records.names import AUTO, members, spelling, unknown_name
-from attnpin.records.tracing import constant
 
 _spelling = constant(spelling)
 _unknown_name = constant(unknown_name)

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-from attnpin.records.torch_internals import constant as constant
-
 
 def is_traced(x: Tensor) -> bool:
     """Whether `x` may be a stand-in, such as a fake tensor, with no values to read."""

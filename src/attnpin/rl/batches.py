@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnpin.distributed.wrappers import on_any_rank
-from attnpin.rl.pages import PAGE, Pages
+from attnpin.engine.pages import PAGE
+from attnpin.engine.steps import borrowed
+from attnpin.hf.generation.processors import are_stock
+from attnpin.hf.language import check_positions, most_positions
 from attnpin.rl.picking import FIRST_STEPS, Picker
-from attnpin.rl.rowwise import ROW_BY_ROW
-from attnpin.rl.steps import Steps
 
 # A longer prompt has a pass to itself.
 _PREFILL_TOKENS = 2048
@@ -49,33 +49,30 @@ class Loop:
         self.ids_BL = ids_BW.new_empty(len(ids_BW), self.width + min(self.new_tokens, FIRST_STEPS))
         self.ids_BL[:, : self.width] = ids_BW
         self.waiting = _distinct(ids_BW, picker.real_BP)
-        self.steps = Steps(root, self._pages(root.device))
+        self.root, self.positions = root, most_positions(root)
         self.cohorts: list[_Cohort] = []
-        self.synced = False
 
-    def run(
-        self, processors: Any, criteria: Any, streamer: Any, padding: int, synced: bool
-    ) -> Tensor:
+    def run(self, processors: Any, criteria: Any, streamer: Any, padding: int) -> Tensor:
         """The sequences. Past a row's end they hold anything."""
         self.processors, self.criteria, self.streamer = processors, criteria, streamer
-        self.padding, self.synced = padding, synced
-        self.picks_whole = self.whole and not all(type(x) in ROW_BY_ROW for x in processors)
-        while self.waiting or self.cohorts:
-            room = self.most_rows - sum(len(cohort.slots_R) for cohort in self.cohorts)
-            # A few large cohorts cost less than many small ones.
-            if self.waiting and room >= self.most_rows / 4:
-                self._admit(room)
-            else:
-                self._decode()
-            self.cohorts = [cohort for cohort in self.cohorts if len(cohort.slots_R)]
-        while synced and on_any_rank(False, self.ids_BL.device):
-            self._keep_company()
+        self.padding, self.picks_whole = padding, self.whole and not are_stock(processors)
+        slots, pages, width = self._first_sizes()
+        with borrowed(self.root, slots, pages) as self.steps:
+            self.steps.pages.widen(width)
+            while self.waiting or self.cohorts:
+                room = self.most_rows - sum(len(cohort.slots_R) for cohort in self.cohorts)
+                # A few large cohorts cost less than many small ones.
+                if self.waiting and room >= self.most_rows / 4:
+                    self._admit(room)
+                else:
+                    self._decode()
+                self.cohorts = [cohort for cohort in self.cohorts if len(cohort.slots_R)]
         if streamer is not None:
             streamer.end()
         return self.ids_BL[:, : self.width + self.picker.steps]
 
-    def _pages(self, device: torch.device) -> Pages:
-        """With room for the first cohort, which shows the others' sizes as well as anything."""
+    def _first_sizes(self) -> tuple[int, int, int]:
+        """Slots, pages, and pages a row. The first cohort shows the others' as well as anything."""
         ahead, rows, count = min(self.new_tokens, _FIRST_TOKENS), 0, 0
         for prompt in self.waiting:
             taken = min(len(prompt.rows), self.most_rows - rows)
@@ -84,10 +81,9 @@ class Loop:
                 rows + taken,
                 count + bool(taken) * full + taken * -(-(rest + ahead) // PAGE),
             )
+        longest = max(len(prompt.ids) for prompt in self.waiting)
         # One more slot holds a prompt whose rows don't all fit.
-        pages = Pages(rows + 1, count + 1, device)
-        pages.widen(-(-(max(len(prompt.ids) for prompt in self.waiting) + ahead) // PAGE))
-        return pages
+        return rows + 1, count + 1, -(-(longest + ahead) // PAGE)
 
     def _admit(self, room: int) -> None:
         chosen: list[tuple[_Prompt, list[int]]] = []
@@ -105,7 +101,7 @@ class Loop:
             rows += its_rows
             logits += [prompt.logits_V] * len(its_rows)
         self.cohorts.append(_Cohort(self.ids_BL.new_tensor(rows), np.array(slots)))
-        self._draw(self.cohorts[-1], torch.stack(logits))
+        self._draw(self.cohorts[-1:], torch.stack(logits))
 
     def _prefill(self, prompts: list[_Prompt]) -> None:
         while prompts:
@@ -113,21 +109,33 @@ class Loop:
             count = max(int((totals <= _PREFILL_TOKENS).sum()), 1)
             batch, prompts = prompts[:count], prompts[count:]
             slots = [self.steps.pages.start() for _ in batch]
-            self._announce_pass()
             logits_NV = self.steps.prefill(slots, [prompt.ids for prompt in batch])
             for prompt, slot, logits_V in zip(batch, slots, logits_NV, strict=True):
                 prompt.slot, prompt.logits_V = slot, logits_V
 
     def _decode(self) -> None:
+        for cohort in self.cohorts:
+            longest = int(self.steps.pages.lengths[cohort.slots_R].max()) - cohort.step + 1
+            check_positions(self.positions, longest, cohort.step + 1)
         slots_N = np.concatenate([cohort.slots_R for cohort in self.cohorts])
         ids_N = np.concatenate([cohort.ids_R for cohort in self.cohorts])
-        self._announce_pass()
-        logits_NV = self.steps.decode(slots_N, ids_N, self.new_tokens - self.cohorts[-1].step - 1)
-        sizes = [len(cohort.slots_R) for cohort in self.cohorts]
-        for cohort, logits_RV in zip(self.cohorts, logits_NV.split(sizes), strict=True):
-            self._draw(cohort, logits_RV)
+        self._draw(self.cohorts, self.steps.decode(slots_N, ids_N))
 
-    def _draw(self, cohort: _Cohort, logits_RV: Tensor) -> None:
+    def _draw(self, cohorts: list[_Cohort], logits_NV: Tensor) -> None:
+        sizes = [len(cohort.slots_R) for cohort in cohorts]
+        tokens_N = torch.cat(list(map(self._pick, cohorts, logits_NV.split(sizes))))
+        found = self.picker.read(tokens_N, torch.cat([cohort.rows_R for cohort in cohorts]))
+        ids, staying = (np.split(x, np.cumsum(sizes)[:-1]) for x in found)
+        for cohort, ids_R, staying_R in zip(cohorts, ids, staying, strict=True):
+            cohort.ids_R = ids_R[staying_R]
+            if not staying_R.all():
+                for slot in cohort.slots_R[~staying_R].tolist():
+                    self.steps.pages.drop(slot)
+                kept_R = torch.from_numpy(np.flatnonzero(staying_R)).to(cohort.rows_R.device)
+                cohort.rows_R, cohort.slots_R = cohort.rows_R[kept_R], cohort.slots_R[staying_R]
+
+    def _pick(self, cohort: _Cohort, logits_RV: Tensor) -> Tensor:
+        """The cohort's next tokens. Only a streamer makes this wait for the device."""
         rows_R, length = cohort.rows_R, self.width + cohort.step
         if length == self.ids_BL.shape[1]:
             self.ids_BL = torch.nn.functional.pad(self.ids_BL, (0, cohort.step))
@@ -149,22 +157,7 @@ class Loop:
         cohort.step += 1
         ended_R = self.criteria(self.ids_BL[shown_R, : length + 1], None)
         self.picker.retire(ended_R | (cohort.step == self.new_tokens), shown_R)
-        stays_R = self.picker.live_B[rows_R]
-        staying_R = stays_R.cpu().numpy()
-        for slot in cohort.slots_R[~staying_R].tolist():
-            self.steps.pages.drop(slot)
-        cohort.rows_R, cohort.slots_R = rows_R[stays_R], cohort.slots_R[staying_R]
-        cohort.ids_R = self.ids_BL[cohort.rows_R, length].cpu().numpy()
-
-    def _announce_pass(self) -> None:
-        """Ranks that share weights gather them in each pass, so all must run the same number."""
-        if self.synced:
-            on_any_rank(True, self.ids_BL.device)
-
-    def _keep_company(self) -> None:
-        slot = self.steps.pages.start()
-        self.steps.prefill([slot], [np.zeros(1, np.int64)])
-        self.steps.pages.drop(slot)
+        return self.ids_BL[rows_R, length]
 
 
 def _distinct(ids_BW: Tensor, real_BW: Tensor) -> deque[_Prompt]:

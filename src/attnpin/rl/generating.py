@@ -1,113 +1,68 @@
 """Have `generate` prepare its processors and criteria, and then run our loop, or else its own."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
 
-from attnpin.distributed import wrappers
-from attnpin.rl import internals, media, steps
+from attnpin.compat import transformers as internals
+from attnpin.distributed.agreement import Peers, already_agreed
+from attnpin.distributed.fsdp import as_one_pass
+from attnpin.distributed.modes import evaluating
+from attnpin.distributed.wrappers import as_prepared, without_ddp
+from attnpin.engine import steps
+from attnpin.hf import media
+from attnpin.hf.generation import loop
+from attnpin.hf.generation.processors import ROW_BY_ROW, can_end_early
+from attnpin.hf.language import check_positions, most_positions, takes, without_router_loss
+from attnpin.hf.precision import float32_head
 from attnpin.rl.batches import Loop
-from attnpin.rl.inputs import takes
-from attnpin.rl.picking import Picker, one_hot
-from attnpin.rl.precision import float32_head
-from attnpin.rl.rowwise import ROW_BY_ROW
+from attnpin.rl.picking import Picker
 
 DEFAULT_ROWS = 256
 
-# The arguments of `generate` that say nothing about how the model is to be run.
-_NOT_FOR_THE_MODEL = frozenset(
-    {"input_ids", "attention_mask", "output_router_logits", "logits_processor"}
-    | {"stopping_criteria", "prefix_allowed_tokens_fn"}
-    | {"negative_prompt_ids", "negative_prompt_attention_mask"}
-)
-_PLAIN_CACHES = (None, "dynamic", "hybrid")  # transformers reads the last as the first
-_OWN_CACHE_SETTINGS = ("cache_config", "compile_config", "prefill_chunk_size")
 
-
-def generate(
-    model: nn.Module,
-    root: Any,
-    config: Any,
-    picker: Picker,
-    inputs: dict[str, Any],
-    max_rows: int | None,
-) -> tuple[Tensor, int]:
-    """The whole sequences, and the token that pads them."""
-    synced = inputs.pop("synced_gpus", None)
-    if synced is None:
-        synced = any(map(wrappers.is_unit, model.modules()))
-    _add_stop_strings(config, inputs)
-    loop = _Decoding(model, picker, synced, inputs.pop("streamer", None), max_rows)
-    loop.objection = _asks_for_more(root, config, inputs)
-    if "cache" in inputs and not takes(root, "cache"):  # an older transformers
-        inputs["past_key_values"] = inputs.pop("cache")
-    if config.num_return_sequences > 1 and not internals.repeats_inputs_its_own_way(root):
-        loop.unrepeatable = media.not_one_for_each_row(root, inputs)
-    with (
-        torch.no_grad(),
-        wrappers.evaluating(model),
-        wrappers.as_prepared(model),
-        float32_head(root),
-    ):
-        sequences = wrappers.generate(
-            model, generation_config=config, custom_generate=loop.decode, **inputs
-        )
-    wrappers.reshard(model)
-    return sequences, loop.padding
-
-
-def _asks_for_more(root: Any, config: Any, inputs: dict[str, Any]) -> str | None:
-    """What the caller wants of the model or its cache that only transformers' loop can give."""
-    for name, value in inputs.items():
-        if value is not None and name not in _NOT_FOR_THE_MODEL:
-            return f"it is given {name}"
-    for settings in (config, root.generation_config):
-        asked = [name for name in _OWN_CACHE_SETTINGS if getattr(settings, name, None) is not None]
-        asked += ["use_cache"] * (settings is config and config.use_cache is False)
-        asked += ["cache_implementation"] * (settings.cache_implementation not in _PLAIN_CACHES)
-        for name in asked:
-            return f"{name} is set"
-    return None
-
-
-def _add_stop_strings(config: Any, keywords: dict[str, Any]) -> None:
-    """`generate` loses the tokenizer when it is given a decoding function."""
-    tokenizer = keywords.pop("tokenizer", None)
-    if not config.stop_strings:
-        return
-    if tokenizer is None:
-        raise ValueError(f"stop_strings is {config.stop_strings!r}, so pass tokenizer= as well.")
-    criterion = StopStringCriteria(tokenizer, config.stop_strings)
-    keywords["stopping_criteria"] = [*(keywords.get("stopping_criteria") or ()), criterion]
-    config.stop_strings = None
-
-
-class _Stops(StoppingCriteriaList):
-    def __init__(self, criteria: Any, picker: Picker) -> None:
-        super().__init__(criteria)
-        self.picker = picker
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        ended_B = super().__call__(*args, **kwargs)
-        self.picker.retire(ended_B, torch.arange(len(ended_B), device=ended_B.device))
-        return ended_B
-
-
-class _Decoding:
-    objection: str | None  # to our own loop
+class Decoding:
+    padding = 0  # the token that follows a row's end
 
     def __init__(
-        self, model: nn.Module, picker: Picker, synced: bool, streamer: Any, max_rows: int | None
+        self,
+        model: nn.Module,
+        root: Any,
+        peers: Peers,
+        picker: Picker,
+        max_rows: int | None,
+        check_unchanged: Callable[[], None],
     ) -> None:
-        self.wrapped, self.picker, self.streamer, self.max_rows = model, picker, streamer, max_rows
-        self.synced = synced  # ranks that share weights must all take the same number of steps
-        self.unrepeatable: list[str] = []
-        self.padding = 0
+        self.model, self.root, self.peers, self.picker = model, root, peers, picker
+        self.max_rows, self.check_unchanged = max_rows, check_unchanged
+        self.positions, self.longest = most_positions(root), int(picker.real_BP.sum(1).max())
 
-    def decode(
+    def generate(self, config: Any, inputs: dict[str, Any]) -> Tensor:
+        """The whole sequences."""
+        model, root = self.model, self.root
+        self.streamer, self.unrepeatable = inputs.pop("streamer", None), []
+        self.objection = loop.asks_for_more(root, config, inputs)  # to our own loop
+        if "cache" in inputs and not takes(root, "cache"):  # an older transformers
+            inputs["past_key_values"] = inputs.pop("cache")
+        if config.num_return_sequences > 1 and not internals.repeats_inputs_its_own_way(root):
+            self.unrepeatable = media.not_one_for_each_row(root, inputs)
+        with (
+            torch.no_grad(),
+            evaluating(model),
+            as_prepared(model),
+            float32_head(root),
+            already_agreed(model),
+            as_one_pass(model),
+        ):
+            return without_ddp(model).generate(
+                generation_config=config, custom_generate=self._decode, **inputs
+            )
+
+    def _decode(
         self,
         model: Any,
         input_ids: Tensor,
@@ -122,44 +77,54 @@ class _Decoding:
                 f"{name} doesn't have one entry for each prompt, so num_return_sequences would "
                 "give rows each other's. Repeat the prompts before you call the processor."
             )
+        if not can_end_early(stopping_criteria):
+            check_positions(self.positions, self.longest, self.picker.most_steps)
         self.padding = internals.padding_token(generation_config)
-        objection = self._objection(model)
         shown = [x for x in (*logits_processor, *stopping_criteria) if type(x) not in ROW_BY_ROW]
         shown += [] if self.streamer is None else [self.streamer]
+        if shown:  # the caller's code, which may change the model, or differ between ranks
+            self.picker.on_step.append(lambda _: self.check_unchanged())
+        meets = self.peers.sharers is not None or (self.peers and (shown or self.objection))
+        with self.peers.in_step(model, self._idle_pass) if meets else nullcontext():
+            objection = self.objection or steps.objection(self.model, model)
+            self._check_rows(len(input_ids), objection, shown)
+            if self.streamer is not None:
+                self.streamer.put(input_ids.cpu())
+            if objection is None:
+                rows = (
+                    len(input_ids) if shown else min(self.max_rows or DEFAULT_ROWS, len(input_ids))
+                )
+                ours = Loop(model, self.picker, input_ids, rows, whole=bool(shown))
+                return ours.run(logits_processor, stopping_criteria, self.streamer, self.padding)
+            return loop.run(
+                model,
+                input_ids,
+                generation_config,
+                partial(self._pick, logits_processor),
+                stopping_criteria,
+                self._retire,
+                streamer=self.streamer,
+                **model_kwargs,
+            )
+
+    def _check_rows(self, rows: int, objection: str | None, shown: list[Any]) -> None:
         needs_all = objection or (shown and f"its {type(shown[0]).__name__} is shown every row")
-        if needs_all and self.max_rows is not None and self.max_rows < len(input_ids):
+        if needs_all and self.max_rows is not None and self.max_rows < rows:
             raise ValueError(
-                f"max_rows is {self.max_rows}, but this call must run all {len(input_ids)} rows at "
+                f"max_rows is {self.max_rows}, but this call must run all {rows} rows at "
                 f"once, since {needs_all}. Leave max_rows out, and pass fewer prompts at a time."
             )
-        if self.streamer is not None:
-            self.streamer.put(input_ids.cpu())
-        if objection is None:
-            rows = len(input_ids) if shown else min(self.max_rows or DEFAULT_ROWS, len(input_ids))
-            loop = Loop(model, self.picker, input_ids, rows, whole=bool(shown))
-            return loop.run(
-                logits_processor, stopping_criteria, self.streamer, self.padding, self.synced
-            )
-        generation_config.do_sample = False  # the picker leaves one token to choose from
-        return internals.sampling_loop(
-            model,
-            input_ids,
-            logits_processor=LogitsProcessorList([partial(self._pick, logits_processor)]),
-            stopping_criteria=_Stops(stopping_criteria, self.picker),
-            generation_config=generation_config,
-            synced_gpus=self.synced,
-            streamer=self.streamer,
-            **model_kwargs,
-        )
-
-    def _objection(self, root: Any) -> str | None:
-        """Ranks that share weights must all run the same loop."""
-        if self.synced and wrappers.on_any_rank(self.objection is not None, root.device):
-            return self.objection or "another rank must"
-        return self.objection or steps.objection(self.wrapped, root)
 
     def _pick(self, processors: Any, ids_BS: Tensor, logits_BV: Tensor) -> Tensor:
         rows_B = torch.arange(len(ids_BS), device=ids_BS.device)
-        tokens_B = self.picker.pick(processors, ids_BS, logits_BV, rows_B, self.picker.steps)
-        # Not the scores with -inf elsewhere, among which a NaN would win.
-        return one_hot(logits_BV, tokens_B)
+        return self.picker.pick(processors, ids_BS, logits_BV, rows_B, self.picker.steps)
+
+    def _retire(self, tokens_B: Tensor, ended_B: Tensor) -> None:
+        rows_B = torch.arange(len(ended_B), device=ended_B.device)
+        self.picker.retire(ended_B, rows_B)
+        if self.picker.read(tokens_B, rows_B)[1].any():  # rows that have ended are run too
+            check_positions(self.positions, self.longest, self.picker.steps + 1)
+
+    def _idle_pass(self) -> None:
+        ids_11 = self.picker.counts_B.new_zeros(1, 1)
+        self.root(input_ids=ids_11, use_cache=False, **without_router_loss(self.root))

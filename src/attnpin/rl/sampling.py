@@ -4,7 +4,6 @@ P counts the prompts' slots as given, W their slots as `generate` sees them, and
 """
 
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -14,18 +13,26 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from torch import Tensor, nn
 
-from attnpin.distributed.agreement import check_same_call, from_first_rank
+from attnpin.dispatch.environment import warn
+from attnpin.distributed.agreement import peers_of
+from attnpin.distributed.fsdp import compute_device, sharded_afterwards
+from attnpin.hf import media, stamps
 from attnpin.hf.arguments import cache_in
-from attnpin.ops.logprobs import check_temperature
-from attnpin.rl import caches, drawing, generating, media, settings
-from attnpin.rl.inputs import (
+from attnpin.hf.generation import caches, loop, settings
+from attnpin.hf.language import (
     check_positions,
     counts_padding,
     language_model,
+    most_positions,
     real_tokens,
     takes,
     without_router_loss,
 )
+from attnpin.ops.logprobs import check_temperature
+from attnpin.records.threads import interruptible
+from attnpin.rl import drawing
+from attnpin.rl.checks import Watch, check_invocations, entering
+from attnpin.rl.generating import Decoding
 from attnpin.rl.picking import Picker
 
 
@@ -93,65 +100,91 @@ def rollout(
         generate_keywords: as for `generate`: settings, which override the model's
             `generation_config`, and inputs such as `pixel_values`.
     """
-    check_same_call(
-        model,
-        "rollout",
-        input_ids=input_ids,
-        attention_mask=attention_mask,
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        seeds=seeds,
-        return_sampling_mask=return_sampling_mask,
-        max_rows=max_rows,
-        **generate_keywords,
+    call = _Call(
+        input_ids,
+        attention_mask,
+        max_new_tokens,
+        temperature,
+        seeds,
+        return_sampling_mask,
+        max_rows,
     )
-    check_temperature(temperature)
-    root, home, keywords = language_model(model), input_ids, generate_keywords
-    real_BP = real_tokens(root, input_ids, attention_mask)
-    _check_prompts(real_BP)
-    config = settings.generation_config(
-        root, len(input_ids), max_new_tokens, float(temperature), keywords
-    )
-    check_positions(root, real_BP, max_new_tokens)
-    if max_rows is not None:
-        settings.check_count("max_rows", max_rows, sys.maxsize)
-    samples, cache = config.num_return_sequences, cache_in(keywords)
+    return interruptible(_rollout, model, call, progress, generate_keywords)
+
+
+class _Call(NamedTuple):
+    input_ids: Tensor
+    attention_mask: Tensor | None
+    max_new_tokens: int
+    temperature: float
+    seeds: drawing.Seeds | None
+    return_sampling_mask: bool
+    max_rows: int | None
+
+
+def _rollout(model: nn.Module, call: _Call, progress: bool, keywords: dict[str, Any]) -> Rollout:
+    peers, cache = peers_of(model, keywords.pop("synced_gpus", None)), cache_in(keywords)
+    with entering(
+        model, peers, {"the function called": "rollout", **call._asdict(), **keywords}
+    ) as own:
+        check_temperature(call.temperature)
+        root, prompts = language_model(model), call.input_ids
+        real_BP = real_tokens(root, prompts, call.attention_mask)
+        _check_prompts(root, real_BP, call)
+        config = settings.generation_config(
+            root, len(prompts), call.max_new_tokens, float(call.temperature), keywords
+        )
+        if peers:
+            own.update(settings.in_force(config, root.generation_config))
+        if not stamps.cached(cache):
+            media.warn_if_missing(root, prompts[real_BP], keywords)
+        device = compute_device(model)
+        inputs = _arranged(root, prompts.to(device), real_BP.to(device), keywords)
+        loop.add_stop_strings(config, inputs)
+
+    samples, seeds = config.num_return_sequences, call.seeds
     if seeds is None:
-        seeds = from_first_rank(model, drawing.fresh_seeds(len(input_ids)))
-    streams = drawing.streams(seeds, len(input_ids), samples)
-    if not caches.cached(cache):
-        media.warn_if_missing(root, input_ids[real_BP], keywords)
-    inputs = _arranged(root, input_ids.to(root.device), real_BP.to(root.device), keywords)
+        seeds = peers.from_first_rank(drawing.fresh_seeds(len(prompts)))
     real_BW = inputs["attention_mask"].bool().repeat_interleave(samples, 0)
-    picker = Picker(
-        config, temperature, streams, real_BW, media.placeholders(root), return_sampling_mask
-    )
-    with _progress_bar(picker) if progress else nullcontext():
-        sequences, padding = generating.generate(model, root, config, picker, inputs, max_rows)
-    new_BN = sequences[:, real_BW.shape[1] :]
-    live_BN, logprobs_BN = picker.results(new_BN.shape[1])
-    ids_BP, real_BP = (x.repeat_interleave(samples, 0) for x in (input_ids, real_BP))
+    streams, banned = drawing.Streams(seeds, samples, device), media.placeholders(root)
+    picker = Picker(config, call.temperature, streams, real_BW, banned, call.return_sampling_mask)
+    watch = Watch(model)
+    decoding = Decoding(model, root, peers, picker, call.max_rows, watch.check_switches)
+    with peers.together():
+        if cache is not None:
+            caches.take(cache, len(prompts), samples)
+        with sharded_afterwards(model), _progress_bar(picker) if progress else nullcontext():
+            sequences = decoding.generate(config, inputs)
+        watch.check_all()
+        new_BN = sequences[:, real_BW.shape[1] :]
+        live_BN, logprobs_BN = picker.results(new_BN.shape[1])
+        real_BS = torch.cat([real_BW, live_BN], 1)
+        check_invocations(model, sequences.where(real_BS, -1), real_BW.shape[1])
+
+    ids_BP, real_BP = (x.repeat_interleave(samples, 0) for x in (prompts, real_BP))
     if cache is not None:
-        as_returned = torch.equal(real_BW.to(home.device), real_BP)
-        real = torch.cat([real_BW, live_BN], 1)
-        caches.remember(root, cache, sequences, real, real_BW.shape[1], as_returned)
-    new_BN, live_BN = new_BN.where(live_BN, padding).to(home), live_BN.to(home.device)
-    mask_dtype = torch.long if attention_mask is None else attention_mask.dtype
+        as_returned = torch.equal(real_BW.to(prompts.device), real_BP)
+        caches.remember(root, cache, sequences, real_BS, real_BW.shape[1], as_returned)
+    new_BN, live_BN = (
+        new_BN.where(live_BN, decoding.padding).to(prompts),
+        live_BN.to(prompts.device),
+    )
+    mask_dtype = torch.long if call.attention_mask is None else call.attention_mask.dtype
     drawn = Rollout(
         input_ids=torch.cat([ids_BP, new_BN], 1),
         attention_mask=torch.cat([real_BP, live_BN], 1).to(mask_dtype),
         completion_mask=nn.functional.pad(live_BN, (ids_BP.shape[1], 0)),
-        logprobs=nn.functional.pad(logprobs_BN.to(home.device), (ids_BP.shape[1], 0)),
+        logprobs=nn.functional.pad(logprobs_BN.to(prompts.device), (ids_BP.shape[1], 0)),
     )
     if picker.candidates is not None:
         drawn = TruncatedRollout(*drawn)
-        drawn.candidates = picker.candidates.as_mask(ids_BP.shape[1], new_BN.shape[1]).to(
-            home.device
+        drawn.candidates = picker.candidates.as_mask(
+            ids_BP.shape[1], new_BN.shape[1], prompts.device
         )
     return drawn
 
 
-def _check_prompts(real_BP: Tensor) -> None:
+def _check_prompts(root: Any, real_BP: Tensor, call: _Call) -> None:
     if len(real_BP) == 0:
         raise ValueError("input_ids has no rows. Pass at least one prompt.")
     empty = (~real_BP.any(1)).nonzero()
@@ -160,22 +193,26 @@ def _check_prompts(real_BP: Tensor) -> None:
             f"Row {int(empty[0])} of input_ids has no token, so there is nothing to continue. "
             "Start it with the tokenizer's bos_token_id."
         )
+    check_positions(most_positions(root), int(real_BP.sum(1).max()))
+    if call.max_rows is not None:
+        settings.check_count("max_rows", call.max_rows, sys.maxsize)
+    if call.seeds is not None:
+        drawing.check_seeds(call.seeds, len(real_BP))
 
 
 def _arranged(
     root: Any, ids_BP: Tensor, real_BP: Tensor, keywords: dict[str, Any]
 ) -> dict[str, Any]:
     """`generate`'s arguments, with each input that has an entry for every token moved alike."""
-    inputs = {**media.on_device(keywords, root.device), "input_ids": ids_BP.long()}
+    inputs = {**media.on_device(keywords, ids_BP.device), "input_ids": ids_BP.long()}
     for name in media.per_token(inputs):
         fits = inputs[name].shape[:2] == ids_BP.shape
         media.check_per_token(name, inputs[name], fits, f"input_ids' shape, {tuple(ids_BP.shape)}")
     columns_BW, real_BW = caches.arrange(root, cache_in(keywords), ids_BP, real_BP)
     if not real_BW.all() and counts_padding(root):
-        warnings.warn(
+        warn(
             f"{type(root).__name__} takes no position_ids, so padding shifts a prompt's positions, "
             "and its logprobs won't be score's. Sample prompts of one length together.",
-            stacklevel=3,
         )
     defaults: dict[str, Any] = without_router_loss(root)
     for module in root.modules():
@@ -190,5 +227,5 @@ def _progress_bar(picker: Picker) -> Iterator[None]:
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=Console(stderr=True)) as bar:
         task = bar.add_task("Sampling", total=len(picker.live_B))
-        picker.on_finished = lambda count: bar.update(task, completed=count)
+        picker.on_step.append(lambda count: bar.update(task, completed=count))
         yield

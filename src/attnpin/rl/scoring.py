@@ -7,25 +7,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers.utils import output_capturing
 
+from attnpin.compat.torch import is_compiled
 from attnpin.dispatch.environment import warn_once
-from attnpin.distributed.agreement import check_same_call
-from attnpin.distributed.pins import policy_of
-from attnpin.distributed.wrappers import as_prepared, gathered, is_compiled
-from attnpin.hf.entries import LAST_HIDDEN
-from attnpin.ops.logprobs import Temperature, check_sampling_mask, logprobs, temperature_for
-from attnpin.rl import flat, media, settings
-from attnpin.rl.head import Head
-from attnpin.rl.inputs import (
+from attnpin.distributed.agreement import already_agreed, peers_of
+from attnpin.distributed.fsdp import compute_device, gathered, sharded_afterwards
+from attnpin.distributed.wrappers import as_prepared
+from attnpin.engine import flat
+from attnpin.hf import media, stamps
+from attnpin.hf.generation import settings
+from attnpin.hf.head import Head, asking_for_hidden
+from attnpin.hf.language import (
     as_boolean,
     check_positions,
     language_model,
+    most_positions,
     real_tokens,
     takes,
     without_router_loss,
 )
-from attnpin.rl.precision import float32_head
+from attnpin.hf.precision import float32_head
+from attnpin.ops.logprobs import Temperature, check_sampling_mask, logprobs, temperature_for
+from attnpin.records.errors import InvarianceError
+from attnpin.records.threads import interruptible
+from attnpin.rl.checks import entering
 
 # From `[R, V]` logits, `[R]` tokens and any `[R, ...]` extras to M float32 figures a token.
 Measure = Callable[..., Tensor]
@@ -66,29 +71,23 @@ def score(
         model_inputs: `pixel_values` and the like, as they were given to `rollout`, or for every
             row. Those with an entry for each token may cover the prompts alone.
     """
-    check_same_call(
-        model,
-        "score",
-        input_ids=input_ids,
-        attention_mask=attention_mask,
-        temperature=temperature,
-        completion_mask=completion_mask,
-        sampling_mask=sampling_mask,
-        **model_inputs,
-    )
-    root = language_model(model)
-    real_BS = real_tokens(root, input_ids, attention_mask)
-    wanted_BS = real_BS & as_boolean("completion_mask", completion_mask, input_ids)
-    temperature = temperature_for(temperature, input_ids)
-    extras = {"temperature": temperature} if isinstance(temperature, Tensor) else {}
-    if sampling_mask is not None:
-        _check_candidates(sampling_mask, input_ids, wanted_BS)
-        extras["sampling_mask"] = sampling_mask
-    _check_model_inputs(root, model_inputs)
-    sampled_BS = torch.zeros_like(real_BS) if completion_mask is None else wanted_BS
-    media.warn_if_missing(root, input_ids[real_BS & ~sampled_BS], model_inputs)
+    given = {"input_ids": input_ids, "attention_mask": attention_mask, "temperature": temperature}
+    given |= {"completion_mask": completion_mask, "sampling_mask": sampling_mask}
+    peers = peers_of(model)
+    with entering(model, peers, {"the function called": "score", **given, **model_inputs}):
+        root = language_model(model)
+        real_BS = real_tokens(root, input_ids, attention_mask)
+        wanted_BS = real_BS & as_boolean("completion_mask", completion_mask, input_ids)
+        temperature = temperature_for(temperature, input_ids)
+        extras = {"temperature": temperature} if isinstance(temperature, Tensor) else {}
+        if sampling_mask is not None:
+            _check_candidates(sampling_mask, input_ids, wanted_BS)
+            extras["sampling_mask"] = sampling_mask
+        _check_model_inputs(root, model_inputs)
+        sampled_BS = torch.zeros_like(real_BS) if completion_mask is None else wanted_BS
+        media.warn_if_missing(root, input_ids[real_BS & ~sampled_BS], model_inputs)
     if input_ids.numel() == 0:
-        return input_ids.new_zeros(input_ids.shape, dtype=torch.float32)
+        return _of_nothing(model, input_ids, peers.sharers is not None)
 
     def measure(logits_RV: Tensor, tokens_R: Tensor, *rest: Tensor) -> Tensor:
         keywords: dict[str, Any] = {"temperature": temperature}
@@ -96,8 +95,23 @@ def score(
         return logprobs(logits_RV, tokens_R, **keywords)[:, None]
 
     per_token = list(extras.values())
-    found = measure_tokens(model, input_ids, real_BS, wanted_BS, measure, per_token, **model_inputs)
+    with already_agreed(model):
+        found = measure_tokens(
+            model, input_ids, real_BS, wanted_BS, measure, per_token, **model_inputs
+        )
     return found[0][..., 0]
+
+
+def _of_nothing(model: nn.Module, input_ids: Tensor, shares_weights: bool) -> Tensor:
+    """Ranks that share the weights wait for this one's pass, and for its backward pass."""
+    if not shares_weights:
+        return input_ids.new_zeros(input_ids.shape, dtype=torch.float32)
+    real_11 = input_ids.new_ones(1, 1, dtype=torch.bool)
+    with already_agreed(model):
+        values, _ = measure_tokens(
+            model, real_11.long() * 0, real_11, real_11, lambda x, _: x[:, :1]
+        )
+    return values.float().flatten()[:0].view(input_ids.shape)
 
 
 def _check_candidates(sampling_mask: Tensor, ids_BS: Tensor, wanted_BS: Tensor) -> None:
@@ -135,24 +149,29 @@ def measure_tokens(
 
     `measure` is also given its tokens' entries of each `[B, S, ...]` tensor in `per_token`.
     """
-    root, home = language_model(model), ids_BS.device
-    check_positions(root, real_BS)
-    ids_BS, real_BS, wanted_BS = (x.to(root.device) for x in (ids_BS, real_BS, wanted_BS))
-    size = root.config.get_text_config().vocab_size
-    has_no_logit_BS = media.is_placeholder(root, ids_BS) & (ids_BS >= size)
-    ranks_BS = real_BS.cumsum(1) - 1
-    scored_BS = real_BS & wanted_BS & ~has_no_logit_BS & (ranks_BS > 0)
-    rows_R, slots_R = scored_BS.nonzero(as_tuple=True)
-    targets = [x[rows_R.to(x.device), slots_R.to(x.device)] for x in (ids_BS, *per_token)]
-    inputs, order_B = _inputs(root, ids_BS, real_BS, keywords)
+    root, home, device = language_model(model), ids_BS.device, compute_device(model)
+    with peers_of(model).together():
+        check_positions(most_positions(root), int(real_BS.sum(1).max()))
+        ids_BS, real_BS, wanted_BS = (x.to(device) for x in (ids_BS, real_BS, wanted_BS))
+        size = root.config.get_text_config().vocab_size
+        has_no_logit_BS = media.is_placeholder(root, ids_BS) & (ids_BS >= size)
+        ranks_BS = real_BS.cumsum(1) - 1
+        scored_BS = real_BS & wanted_BS & ~has_no_logit_BS & (ranks_BS > 0)
+        rows_R, slots_R = scored_BS.nonzero(as_tuple=True)
+        targets = [x[rows_R.to(x.device), slots_R.to(x.device)] for x in (ids_BS, *per_token)]
+        inputs, order_B = _inputs(root, ids_BS, real_BS, keywords)
     # Counted from the end, because prompt tuning puts tokens of its own in front.
     sources = order_B.argsort()[rows_R], ranks_BS[rows_R, slots_R] - 1 - ids_BS.shape[1]
     if inputs.keys() <= _TEXT_ALONE and not is_compiled(model) and flat.objection(model) is None:
         inputs, sources = _packed(root, inputs, sources)
     forward = partial(model, **inputs)
-    with float32_head(root):
-        found = _in_chunks(model, root, forward, sources, targets, measure)
-        values_RM, output = found or _at_once(root, forward, sources, targets, measure)
+
+    def run() -> tuple[Tensor, Any]:
+        with sharded_afterwards(model), float32_head(root):
+            found = _in_chunks(model, root, forward, sources, targets, measure)
+            return found or _at_once(root, forward, sources, targets, measure)
+
+    values_RM, output = interruptible(run)
     values_BSM = values_RM.new_zeros((*ids_BS.shape, values_RM.shape[1]), device=home)
     return values_BSM.index_put((rows_R.to(home), slots_R.to(home)), values_RM.to(home)), output
 
@@ -164,7 +183,7 @@ def _inputs(
 
     All padding goes to the right, where it moves no position and reaches no recurrent state.
     """
-    given = media.on_device({k: v for k, v in keywords.items() if v is not None}, root.device)
+    given = media.on_device({k: v for k, v in keywords.items() if v is not None}, ids_BS.device)
     samples = given.pop("num_return_sequences", None)
     if samples is None:
         samples = media.samples_per_prompt(root, ids_BS, real_BS, given)
@@ -205,14 +224,6 @@ def _packed(
     return packed, (torch.zeros_like(rows_R), starts_B[rows_R] + slots_R)
 
 
-def _asking_for_hidden(root: Any) -> dict[str, Any]:
-    """transformers' own way leaves hooks on every layer, which don't pickle and break a graph."""
-    if policy_of(root) is not None:
-        return {LAST_HIDDEN: True}
-    selects = hasattr(output_capturing, "selected_hidden_states")  # older releases give every layer
-    return {"output_hidden_states": [-1] if selects else True}
-
-
 def _in_chunks(
     model: nn.Module,
     root: Any,
@@ -229,10 +240,15 @@ def _in_chunks(
         or head.is_in_another_model()
     ):
         return None
-    output = forward(**_asking_for_hidden(root), logits_to_keep=1)
-    hidden_BSH = (output.hidden_states or [None])[-1]
+    output = forward(**asking_for_hidden(root), logits_to_keep=1)
+    hidden_BSH, before = (output.hidden_states or [None])[-1], head.stamp()
 
     def chunk(hidden_RH: Tensor, *targets: Tensor) -> Tensor:
+        if changed := stamps.changed(before, head.stamp()):
+            raise InvarianceError(
+                f"score runs the head again in the backward pass, but its {changed} changed after "
+                "the forward pass. Call backward before you make the change."
+            )
         logits_RV = head(hidden_RH)
         return measure(logits_RV, *(x.to(logits_RV.device) for x in targets))
 

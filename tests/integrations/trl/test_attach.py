@@ -19,8 +19,9 @@ from support.training import grpo_trainer, logged, train_exactly, weights
 from trl.generation import VLLMGeneration
 
 import attnpin
+from attnpin.compat import trl as internals
 from attnpin.distributed.pins import policy_of
-from attnpin.integrations.trl import attach, internals
+from attnpin.integrations.trl import attach
 
 pytestmark = pytest.mark.slow
 LORA = {"target_modules": "all-linear"}

@@ -176,11 +176,10 @@ def test_a_step_is_fit_for_a_cuda_graph(tmp_path, family):
             steps = get_forward_context().attn_metadata
             for name, step in steps.items():
                 steps[name] = step._replace(
-                    tokens=step.tokens + 2,
                     boundaries=torch.cat([step.boundaries, step.boundaries[-1:].repeat(2)]),
                     lengths_N=pad(step.lengths_N, (0, 2)),
                     pages_NP=pad(step.pages_NP, (0, 0, 0, 2)),
-                    slots_T=pad(step.slots_T, (0, 2), value=-1),
+                    places_T=pad(step.places_T, (0, 2), value=-1),
                 )
             # In inference mode, some reads would arrive under other names.
             with torch.inference_mode(False), torch.no_grad(), as_if_capturing, Reads():
@@ -222,14 +221,14 @@ def test_replayed_steps_are_exact_as_sequences_leave_and_weights_change(tmp_path
 
 @isolated
 def test_the_layers_of_a_step_can_share_one_key_index(tmp_path):
-    from attnpin.integrations.vllm import attention
-    from attnpin.kernels.indices import shared
+    from attnpin.engine import step as attention
+    from attnpin.kernels.context import context
 
     model, calls, attend = trainers(tmp_path), [], attention.attention
 
     def noting(*args, **keywords):
         indices = (keywords[name] for name in ("cu_seqlens_q", "kv_lens", "block_table"))
-        calls.append((shared.found, *indices))
+        calls.append((context.indices, *indices))
         return attend(*args, **keywords)
 
     with engine(tmp_path) as llm, pytest.MonkeyPatch.context() as patch:

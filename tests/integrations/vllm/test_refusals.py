@@ -5,10 +5,8 @@ import sys
 from importlib.metadata import entry_points
 
 import pytest
-import torch
 from support.engines import SMALL, engine, generate, is_exact, params, prompts, saved, trainers
 from support.isolation import isolated
-from support.models import pinned
 
 import attnpin
 import attnpin_vllm
@@ -104,27 +102,10 @@ def test_a_checkpoint_with_a_tensor_missing_is_refused(tmp_path):
         engine(tmp_path).__enter__()
 
 
-def test_a_model_that_needs_more_than_a_cache_of_keys_is_refused():
-    from attnpin.hf.layout import KEYWORD, Layout
-    from attnpin.integrations.vllm.detection import detect
-
-    model = pinned("gemma2")
-
-    def run(engine, ids, positions):
-        layout = {KEYWORD: Layout(engine=engine)}
-        return model(ids[None], position_ids=positions[None], use_cache=False, **layout).logits[0]
-
-    found = detect(model, run, torch.float32).layers.values()
-    assert [layer.options["window_size"] for layer in found] == [(3, 0), None]
-    model.model.layers[0].mlp.register_forward_hook(lambda module, args, out: out[:, :1] + out)
-    with pytest.raises(attnpin.InvarianceError, match="mixes tokens by means"):
-        detect(model, run, torch.float32)
-
-
 def test_an_untested_vllm_is_refused(monkeypatch):
     monkeypatch.setenv("ATTNPIN_VLLM", "1")
-    monkeypatch.setattr(attnpin_vllm, "_version", lambda: "0.36.0")
-    with pytest.raises(RuntimeError, match=r"only with vLLM 0\.35, and this is 0\.36\.0"):
+    monkeypatch.setattr(attnpin_vllm, "_version", lambda: "0.37.0")
+    with pytest.raises(RuntimeError, match=r"only with vLLM 0\.35 and 0\.36, and this is 0\.37\.0"):
         attnpin_vllm.register()
     monkeypatch.setenv("ATTNPIN_VLLM", "2")
     with pytest.raises(ValueError, match="ATTNPIN_VLLM is '2'"):

@@ -111,7 +111,7 @@ def test_vllms_own_ways_of_loading(tmp_path):
     with engine(tmp_path, load_format="dummy") as llm:
         load_weights(llm, model.named_parameters())
         with pytest.raises(ValueError, match=r"left out \S+e_score_correction_bias"):
-            llm.apply_model(lambda model: model.weights.check_whole())
+            llm.collective_rpc("_check_whole")
         load_weights(llm, model.named_buffers())
         assert is_exact(llm, model)
         load_weights(llm, sorted(train(model).state_dict().items()))

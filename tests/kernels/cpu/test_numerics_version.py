@@ -9,7 +9,7 @@ from support.bits import raw
 
 import attnpin
 from attnpin import ops
-from attnpin.kernels import numerics_version
+from attnpin.kernels.sets import numerics_version
 from attnpin.ops.activations import KINDS, activation
 from attnpin.ops.norms import layer_norm, rms_norm
 from attnpin.ops.products import linear

@@ -8,12 +8,12 @@ from support.ahead_of_time import launches
 from support.graphs import captures
 
 import attnpin
+from attnpin.engine.pages import Pages
+from attnpin.engine.steps import Steps
 from attnpin.kernels import graphs, operator, replay
-from attnpin.kernels.indices import fixed_indices
+from attnpin.kernels.context import fixed_indices
 from attnpin.kernels.triton import primitives, recurrent
 from attnpin.ops import devices
-from attnpin.rl.pages import Pages
-from attnpin.rl.steps import Steps
 
 POLICY = attnpin.Policy("triton", invariant=True)
 MODELS = {
@@ -39,10 +39,12 @@ def test_a_step_can_be_captured_and_builds_one_index(interpreter, name, monkeypa
     slots = [steps.pages.start(), steps.pages.start()]
     with launches(90):
         steps.prefill(slots, [np.arange(3), np.arange(5)])
+        for _ in range(2):  # before the third, nothing is captured
+            steps.decode(np.array(slots), np.array([7, 8]))
     with launches(90) as rehearsed, captures(lambda: launches(90)) as found:
-        steps.decode(np.array(slots), np.array([7, 8]), steps_left=99)
+        steps.decode(np.array(slots), np.array([7, 8]))
     (captured,) = found
-    assert steps.replay is not None
+    assert list(steps.graphs.recorded) == [2]
     assert [x.source.hash() for x in captured] == [x.source.hash() for x in rehearsed]
     assert [x.name for x in captured].count("index_kernel") == 1
 

@@ -14,8 +14,8 @@ from torch.fx.traceback import annotate
 from attnpin.backends.adapting.adapter import Result
 from attnpin.backends.adapting.blocks import BLOCK, SINK
 from attnpin.backends.adapting.tables import look_up
+from attnpin.compat.dynamo import constant, current_trace, inductor_default, mark_dynamic
 from attnpin.records.errors import BackendError
-from attnpin.records.torch_internals import constant, current_trace, inductor_default, mark_dynamic
 
 INVARIANT_TILE = 16
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnpin.hf.mixers import helpers, internals
+from attnpin.compat.torch import DisableTorchFunction, without_dispatch_modes
+from attnpin.hf.mixers import cloning, helpers
 from attnpin.hf.mixers.states import Stateless
-from attnpin.records.torch_internals import DisableTorchFunction, without_dispatch_modes
 
 _BATCH, _LENGTH, _HEADS, _ROWS, _COLUMNS = 2, 7, 4, 5, 3
 
@@ -44,9 +44,9 @@ def agrees(name: str, theirs: FunctionType) -> bool:
 
 def _in_plain_pytorch(function: FunctionType) -> Any:
     """Without the wrappers that pick an installed kernel, or log that there is none."""
-    called = internals.functions_called(function).items()
+    called = cloning.functions_called(function).items()
     own = {name: each for name, each in called if each.__module__ == function.__module__}
-    return internals.with_globals(function, {k: _in_plain_pytorch(f) for k, f in own.items()})
+    return cloning.with_globals(function, {k: _in_plain_pytorch(f) for k, f in own.items()})
 
 
 def _trials(name: str) -> Iterator[Trial]:

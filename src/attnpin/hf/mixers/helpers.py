@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from attnpin import ops
+from attnpin.compat.torch import DisableTorchFunction
 from attnpin.hf.mixers.states import Stateless
 from attnpin.invariance.refusals import WITHOUT_GUARANTEE, Refusal
 from attnpin.ops.opaque import elementwise
-from attnpin.records.torch_internals import DisableTorchFunction
 
 
 class Mixing:

@@ -8,10 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from attnpin.hf.layout import KEYWORD, layout_of
-from attnpin.hf.mixers import evidence, helpers, internals
+from attnpin.hf.mixers import cloning, evidence, helpers
 from attnpin.hf.mixers.states import InCache, InEngine, Stateless
 from attnpin.invariance.forwards import Forward, Guard
-from attnpin.invariance.refusals import Refusal
 
 _MASKS = ("attention_mask", "conv_mask")
 _OLD_NAMES_OF_CACHE = ("cache_params", "past_key_values")
@@ -58,13 +57,7 @@ class Mixer(Guard):
     def _states(self, named: dict[str, Any], given: Any) -> Stateless:
         layout = layout_of(named, self.module)
         if layout.engine is not None:
-            engine: Any = layout.engine
-            if not hasattr(engine, "mixer_states"):
-                raise Refusal(
-                    f"carries a state from token to token, which {type(engine).__name__} doesn't "
-                    "keep. Sample this model with attnpin.rollout."
-                )
-            held = engine.mixer_states(self.module)
+            held = layout.engine.mixer_states(self.module)
             return Stateless() if held is None else InEngine(held)
         real_BS, mask = layout.real_BS, named.get(self.code.mask_name)
         if KEYWORD not in named and isinstance(mask, Tensor):  # the layer was called on its own
@@ -112,10 +105,10 @@ def _code_of(module: nn.Module) -> Code | None:
 def _recognise(owner: type) -> Code | None:
     """A mixer convolves, and calls no function of its file but helpers that we can replace."""
     stock = vars(owner)["forward"]
-    written = internals.bare(stock)
+    written = cloning.bare(stock)
     if written is None or "causal_conv1d_forward" not in written.__code__.co_names:
         return None
-    called, parameters = internals.functions_called(written), _parameters(stock)
+    called, parameters = cloning.functions_called(written), _parameters(stock)
     takes = set(parameters)
     if not {"hidden_states", "cache"} <= takes or takes.isdisjoint(_MASKS):
         return None
@@ -123,7 +116,7 @@ def _recognise(owner: type) -> Code | None:
         return None
     if not all(evidence.agrees(name, function) for name, function in called.items()):
         return None
-    forward = internals.with_globals(stock, {name: helpers.HELPERS[name] for name in called})
+    forward = cloning.with_globals(stock, {name: helpers.HELPERS[name] for name in called})
     return None if forward is None else Code(owner, forward, tuple(called))
 
 

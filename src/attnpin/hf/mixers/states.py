@@ -18,10 +18,7 @@ Operator = Callable[..., Any]
 
 
 class MixerStates(NamedTuple):
-    """An engine's answer to `mixer_states(module)`, for the N sequences of a flat row.
-
-    An engine answers None in a pass that keeps no state, such as one that measures memory.
-    """
+    """An engine's answer to `mixer_states(module)`, for the N sequences of a flat row."""
 
     cu_seqlens: Tensor  # [N + 1]
     slots: Tensor | None  # [N], each sequence's place in both pools; None for in order

@@ -7,10 +7,11 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
-from attnpin.distributed.agreement import check_same
+from attnpin.compat import transformers as internals
+from attnpin.distributed.agreement import Peers
 from attnpin.distributed.groups import Group
 from attnpin.distributed.hooks import Call, Steps, around
-from attnpin.distributed.mesh import MARK, Ranks
+from attnpin.distributed.mesh import Ranks
 from attnpin.distributed.weights import (
     WHOLE,
     Part,
@@ -19,14 +20,16 @@ from attnpin.distributed.weights import (
     reads_parameters,
 )
 from attnpin.distributed.wrappers import unwrap
-from attnpin.hf.parallel import buffers, internals
+from attnpin.hf.parallel import buffers
 from attnpin.hf.parallel.context import split_tokens
 from attnpin.hf.parallel.data import shard_over
 from attnpin.hf.parallel.experts import is_experts, split_experts
 from attnpin.hf.parallel.passes import Passes
 from attnpin.hf.parallel.plans import Plan, is_layer
-from attnpin.hf.parallel.refusals import check_model
+from attnpin.hf.parallel.refusals import check_model, check_prompts
 from attnpin.hf.parallel.tensor import split_weights
+from attnpin.invariance.weights import SPLIT_MARK
+from attnpin.records import settings
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -49,6 +52,7 @@ def parallelize(model: Model, mesh: DeviceMesh) -> Model:
     ranks = Ranks(mesh)
     plan, computed = _agreed_plan(model, ranks)
     buffers.keep_buffers(computed, ranks.device)
+    buffers.move_buffers(model, ranks.device)
     entries = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     if ranks.replica is not None:
         passes = Passes(model, ranks, [module for module, _ in plan.steps])
@@ -58,7 +62,7 @@ def parallelize(model: Model, mesh: DeviceMesh) -> Model:
         _use_local_parameters(model, ranks)
         _follow(plan)
     for entry in entries:
-        vars(entry)[MARK] = ranks
+        vars(entry)[SPLIT_MARK] = ranks
     if ranks.dp is not None:
         shard_over(model, mesh["dp"])
     return model
@@ -94,21 +98,25 @@ def _root(model: nn.Module) -> Any:
 
 
 def _agreed_plan(model: nn.Module, ranks: Ranks) -> tuple[Plan, buffers.Buffers]:
-    try:
-        planned = _plan(model, ranks)
-    except Exception as error:  # raising at once would leave the other ranks waiting
-        check_same(ranks, {"the error": str(error)}, _SAME_MODEL)
-        raise
-    shapes = [
-        (n, p.shape, p.dtype, p.is_meta, p.requires_grad) for n, p in model.named_parameters()
-    ]
-    check_same(ranks, {"the parameters": shapes}, _SAME_MODEL)
-    return planned
+    own: dict[str, Any] = {}
+    common: dict[str, Any] = {}
+    with Peers(ranks.replica, ranks.dp, ranks.device, _SAME_MODEL).together(own, common):
+        plan, computed = _plan(model, ranks)
+        named = model.named_parameters()
+        own["the parameters"] = [
+            (n, p.shape, p.dtype, p.is_meta, p.requires_grad) for n, p in named
+        ]
+        common.update(settings.from_config(unwrap(model).config))
+        for name, module in model.named_modules():
+            for key in internals.unsaved_buffers(module):  # which no checkpoint will put right
+                common[f"{name}.{key}"] = computed.get(module, module._buffers)[key]
+    return plan, computed
 
 
 def _plan(model: nn.Module, ranks: Ranks) -> tuple[Plan, buffers.Buffers]:
     root = _root(model)
     check_model(model, splits=ranks.replica is not None)
+    check_prompts(model, splits_heads=ranks.tp is not None)
     plan = Plan(root)
     if ranks.tp is not None:
         split_weights(plan, root, ranks.tp)
@@ -136,12 +144,12 @@ def _follow(plan: Plan) -> None:
 def _use_local_parameters(model: nn.Module, ranks: Ranks) -> None:
     head = unwrap(model).get_output_embeddings()
     for module in model.modules():
-        if reads_parameters(module):
+        if reads_parameters(module) or is_layer(module):
             last = module is head and type(head) is nn.Linear
             around(module, partial(_with_local_parameters, ranks, last))
 
 
 def _with_local_parameters(ranks: Ranks, last: bool, call: Call) -> Steps:
-    scope = partial(local_parameters, call.module, ranks, last)
+    scope = partial(local_parameters, call.module, ranks, last, bucket=is_layer(call.module))
     with internals.also_when_recomputed(call.module, scope) if is_layer(call.module) else scope():
         yield

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from attnpin.distributed.internals import keep_through_to_empty
-from attnpin.hf.parallel import internals
+from attnpin.compat import transformers as internals
+from attnpin.compat.distributed import keep_through_to_empty
 from attnpin.invariance.refusals import describe
 
 Buffers = dict[nn.Module, dict[str, Tensor]]
@@ -37,3 +37,12 @@ def keep_buffers(buffers: Buffers, device: torch.device) -> None:
         for name, value in values.items():
             setattr(module, name, value.to(device))
         keep_through_to_empty(module, list(values))
+
+
+def move_buffers(model: nn.Module, device: torch.device) -> None:
+    """Parameters move as they are split, and only FSDP2 would move these."""
+    moved: dict[Tensor, Tensor] = {}
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if not buffer.is_meta:
+                setattr(module, name, moved.setdefault(buffer, buffer.to(device)))

@@ -17,13 +17,14 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from attnpin.compat import transformers as internals
+from attnpin.compat.torch import DisableTorchFunction
+from attnpin.compat.transformers import attention_name
 from attnpin.dispatch.environment import warn_once
 from attnpin.distributed.groups import Group, Sizes
 from attnpin.distributed.hooks import Call, Steps, parameter_names
-from attnpin.hf.internals import attention_name
-from attnpin.hf.parallel import internals
+from attnpin.hf.layout import KEYWORD, PLAIN
 from attnpin.hf.parallel.plans import Plan, decoder_layers, is_attention
-from attnpin.records.torch_internals import DisableTorchFunction
 
 _NAME = "attnpin_exchange"
 _TOKENS = "attnpin_tokens"  # the keyword that tells each layer how a pass is split
@@ -117,7 +118,8 @@ def _decoder(context: _Context, call: Call) -> Steps:
 
 
 def _keeps_cache(call: Call) -> bool:
-    if call["use_cache"] or any(call[name] is not None for name in _CACHES):
+    in_engine = call.kwargs.get(KEYWORD, PLAIN).engine is not None
+    if in_engine or call["use_cache"] or any(call[name] is not None for name in _CACHES):
         return True
     if call["use_cache"] is not None or not getattr(call.module.config, "use_cache", False):
         return False

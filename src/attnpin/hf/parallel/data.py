@@ -17,11 +17,12 @@ def shard_over(model: Any, mesh: DeviceMesh) -> None:
     # A vision tower stays in the outermost unit, since a replica without images doesn't run it.
     layers = decoder_layers(root)[1] or every[::-1]
     for unit in (*_of_another_dtype(model), *layers, model):
-        fully_shard(unit, mesh=mesh)
+        # By default the outermost would stay whole after a pass, and so miss the optimizer's steps.
+        fully_shard(unit, mesh=mesh, reshard_after_forward=True)
     has_towers = root.config.get_text_config() is not root.config
     if has_towers and hasattr(model, "set_reduce_scatter_unused_params"):  # older torch lacks it
         model.set_reduce_scatter_unused_params(True, recurse=False)
-    if model is not root and hasattr(model, "generate"):  # PEFT's goes round the model's hooks
+    if hasattr(model, "generate"):  # which encodes images, and under PEFT runs, outside its hooks
         register_fsdp_forward_method(model, "generate")
 
 

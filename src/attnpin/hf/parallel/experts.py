@@ -1,21 +1,26 @@
 """Expert parallelism. T tokens, C choices per token, R rows.
 
-A replica's ranks hold the same tokens, so each picks out the rows that chose its own experts. An
-all-to-all sends the results to each token's owner, which adds them as one process would.
+A replica's ranks hold the same tokens, so each picks out the rows that chose its own experts. The
+results are then brought together, and added as one process would.
 """
 
+from collections.abc import Callable, Generator
 from functools import partial, reduce
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from transformers.utils.import_utils import is_tracing
 
+from attnpin.compat import transformers as internals
 from attnpin.distributed.groups import Group, Sizes, owners
 from attnpin.distributed.hooks import Call, Steps
 from attnpin.hf import experts
-from attnpin.hf.parallel import internals
 from attnpin.hf.parallel.plans import Plan
 
+Mixing = Generator[None, None, Tensor]
+
+_FEW_TOKENS = 512  # for which a collective's latency counts for more than its size
 _STACKS = {
     name + suffix for name in ("gate_up_proj", "up_proj", "down_proj") for suffix in ("", "_bias")
 }
@@ -60,29 +65,68 @@ def _running_own_blocks(group: Group, held: Sizes, call: Call) -> Steps:
 
 
 def _running_own_experts(group: Group, held: Sizes, call: Call) -> Steps:
-    names = call.names[:3]
-    hidden_TD, chosen_TC, weights_TC = (call[name] for name in names)
-    tokens, choices = chosen_TC.shape
-    owned = group.balanced(tokens)
-    holder_TC = owners(held, chosen_TC.contiguous())
-    mine_R = (holder_TC.flatten() == group.rank).nonzero()[:, 0]
+    hidden_TD, chosen_TC, weights_TC = (call[name] for name in call.names[:3])
     # Copy, then select: taking a row twice would add its gradients in no fixed order.
-    rows_RD = hidden_TD[:, None].expand(-1, choices, -1).flatten(0, 1).index_select(0, mine_R)
-    # As tokens with one choice and a weight of 1, which the experts hand back unrounded.
-    call[names[0]] = rows_RD.to(_widest(call.module, hidden_TD))
-    call[names[1]] = chosen_TC.flatten()[mine_R, None] - group.start(held)
-    call[names[2]] = weights_TC.new_ones((len(mine_R), 1))
+    rows_RD = hidden_TD[:, None].expand(-1, chosen_TC.shape[1], -1).flatten(0, 1)
+    holder_TC, expert_R = owners(held, chosen_TC), chosen_TC.flatten() - group.start(held)
+    few = len(hidden_TD) <= _FEW_TOKENS or is_tracing(hidden_TD)
+    mix = _in_fixed_shapes if few and not torch.is_grad_enabled() else _by_exchange
+    run = partial(_as_single_choices, call, _widest(call.module, hidden_TD))
+    call.output = yield from mix(group, held, run, rows_RD, expert_R, holder_TC, weights_TC)
+
+
+def _as_single_choices(call: Call, dtype: torch.dtype, rows_RD: Tensor, expert_R: Tensor) -> Mixing:
+    """As tokens with one choice and a weight of 1, which the experts hand back unrounded."""
+    weights_R1 = call[call.names[2]].new_ones((len(expert_R), 1))
+    given = (rows_RD.to(dtype), expert_R[:, None], weights_R1)
+    for name, value in zip(call.names[:3], given, strict=True):
+        call[name] = value
     # transformers' own loop skips idle experts, so ranks' backward passes would differ.
     with internals.mixing_by(call.module, experts.register()):
         yield
-    source_R = group.own(holder_TC, 0, owned).flatten()
-    sent = torch.bincount(owners(owned, mine_R // choices), minlength=group.size)
-    received = torch.bincount(source_R, minlength=group.size)
-    rows_RD = group.all_to_all(call.output, *torch.stack([sent, received]).tolist())
-    rows_RD = rows_RD.index_select(0, source_R.argsort(stable=True).argsort())
-    rows_TCD = rows_RD.unflatten(0, (owned[group.rank], choices))
+    return call.output
+
+
+def _in_fixed_shapes(
+    group: Group,
+    held: Sizes,
+    run: Callable[[Tensor, Tensor], Mixing],
+    rows_RD: Tensor,
+    expert_R: Tensor,
+    holder_TC: Tensor,
+    weights_TC: Tensor,
+) -> Mixing:
+    """Sends more, but reads nothing on the host, so a decoding step can be captured."""
+    others_R, count = holder_TC.flatten() != group.rank, held[group.rank]
+    kept = len(rows_RD) if count else 0
+    out_RD = yield from run(rows_RD[:kept], expert_R.masked_fill(others_R, count)[:kept])
+    out_RD = out_RD if count else out_RD.new_zeros(len(rows_RD), out_RD.shape[1])
+    rows_TCD = group.overlay(out_RD.masked_fill(others_R[:, None], 0)).unflatten(0, holder_TC.shape)
+    return experts.add_choices(rows_TCD, weights_TC).to(rows_RD.dtype)
+
+
+def _by_exchange(
+    group: Group,
+    held: Sizes,
+    run: Callable[[Tensor, Tensor], Mixing],
+    rows_RD: Tensor,
+    expert_R: Tensor,
+    holder_TC: Tensor,
+    weights_TC: Tensor,
+) -> Mixing:
+    """Sends each row only to its token's owner, whose sizes the host must read once."""
+    owned, ranks_N = group.balanced(len(holder_TC)), torch.arange(group.size, device=rows_RD.device)
+    is_mine_TC, source_R = holder_TC == group.rank, group.own(holder_TC, 0, owned).flatten()
+    counts_N = torch.stack([part.sum() for part in is_mine_TC.split(owned)])
+    sent, received = torch.stack([counts_N, (source_R == ranks_N[:, None]).sum(1)]).tolist()
+    mine_R = is_mine_TC.flatten().nonzero_static(size=sum(sent))[:, 0]
+    out_RD = yield from run(rows_RD.index_select(0, mine_R), expert_R[mine_R])
+
+    out_RD = group.all_to_all(out_RD, sent, received)
+    out_RD = out_RD.index_select(0, source_R.argsort(stable=True).argsort())
+    rows_TCD = out_RD.unflatten(0, (owned[group.rank], holder_TC.shape[1]))
     mixed_TD = experts.add_choices(rows_TCD, group.own(weights_TC, 0, owned))
-    call.output = group.gather(mixed_TD.to(hidden_TD.dtype), 0, owned)
+    return group.gather(mixed_TD.to(rows_RD.dtype), 0, owned)
 
 
 def _widest(module: Any, hidden: torch.Tensor) -> torch.dtype:

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from attnpin.distributed.agreement import check_same, check_same_call
+from attnpin.distributed.agreement import Peers
 from attnpin.distributed.groups import averaged
 from attnpin.distributed.hooks import Call, Steps
 from attnpin.distributed.mesh import Ranks
 from attnpin.distributed.weights import copies_agree
+from attnpin.hf import stamps
 from attnpin.invariance.refusals import describe
 
 _SAME_WEIGHTS = "Load a checkpoint, or give all ranks one seed before they initialise the model."
@@ -30,18 +31,22 @@ class Passes:
             yield
             return
         arguments = call.arguments()
-        modes = {"gradients": torch.is_grad_enabled(), "training": call.module.training}
-        check_same_call(call.module, type(call.module).__name__, **arguments | modes)
         ids = arguments.get("input_ids")
-        if ids is None or ids.shape[-1] > 1 or torch.is_grad_enabled():  # not while decoding
+        decodes = ids is not None and ids.shape[-1] == 1 and not torch.is_grad_enabled()
+        if not self.ranks.agreed:
+            modes = {"gradients": torch.is_grad_enabled(), "training": call.module.training}
+            own = {"the function called": type(call.module).__name__, **arguments, **modes}
+            peers = Peers(self.ranks.replica, self.ranks.dp, self.ranks.device)
+            peers.meet(own if decodes else own | stamps.switches(self.model))
+        if not decodes:
             self._check_unchanged()
         if self.unseen_weights:
             self._check_weights()
         groups = list(self.ranks.along.values())
         assert self.ranks.replica is not None
         for name, value in arguments.items():
-            if isinstance(value, Tensor):
-                call[name] = averaged(value, groups, self.ranks.replica.size)
+            if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+                (call[name],) = averaged([value], groups, self.ranks.replica.size)
         self.inside = True
         try:
             yield
@@ -69,8 +74,9 @@ class Passes:
                 "The model is still on the meta device. Call model.to_empty(device=...), and then "
                 "load its weights."
             )
-        problem = None if copies_agree(self.model, self.ranks) else "copies of a weight differ"
-        check_same(self.ranks, {}, _SAME_WEIGHTS, problem)
+        with Peers(self.ranks.replica, self.ranks.dp, self.ranks.device).together():
+            if not copies_agree(self.model, self.ranks):
+                raise ValueError(f"The ranks' copies of a weight differ. {_SAME_WEIGHTS}")
         self.unseen_weights = False
 
 

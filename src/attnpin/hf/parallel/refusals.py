@@ -3,9 +3,10 @@
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from attnpin.distributed.mesh import MARK
-from attnpin.distributed.wrappers import is_unit
+from attnpin.compat import accelerate
+from attnpin.distributed.fsdp import is_unit
 from attnpin.invariance.refusals import describe
+from attnpin.invariance.weights import SPLIT_MARK
 
 _BEFORE_FSDP = 'Call parallelize first, or name a dimension "dp" and leave FSDP2 to it.'
 _LOAD_WHOLE = (
@@ -22,7 +23,7 @@ def check_model(model: nn.Module, splits: bool) -> None:
 
 
 def _objection(module: nn.Module) -> str | None:
-    if MARK in vars(module):
+    if SPLIT_MARK in vars(module):
         return "is parallelized already. For another mesh, load its checkpoint into a new model."
     if isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
         return 'replicates the model. Pass the model inside it, with a mesh that has "dp".'
@@ -37,7 +38,7 @@ def _objection_to_splitting(module: nn.Module) -> str | None:
     for name, parameter in module.named_parameters(recurse=False):
         if type(parameter) is not nn.Parameter or not parameter.is_floating_point():
             return f"has a quantised {name}, which can't be split. Load it in floating point."
-    if "_hf_hook" in vars(module):
+    if accelerate.is_placed(module):
         return "is placed by a device_map. Load the model without one."
     if "base_layer" not in module._modules:
         return None
@@ -53,3 +54,12 @@ def _objection_to_splitting(module: nn.Module) -> str | None:
             'Use plain LoRA, or a mesh with only "dp".'
         )
     return None
+
+
+def check_prompts(model: nn.Module, splits_heads: bool) -> None:
+    for name, config in getattr(model, "peft_config", {}).items() if splits_heads else ():
+        if config.peft_type in ("PREFIX_TUNING", "CARTRIDGE"):
+            raise ValueError(
+                f"The adapter {name!r} is prefix tuning, which fills the cache with every head's "
+                'keys, while each "tp" rank has only some heads. Use a mesh without "tp".'
+            )

@@ -8,7 +8,7 @@ except ImportError as error:
         "Install it with: pip install 'trl>=1.20'"
     ) from error
 
+from attnpin.compat.trl import weights_by_file
 from attnpin.integrations.trl.attaching import attach
-from attnpin.integrations.trl.engines import weights_by_file
 
 __all__ = ["attach", "weights_by_file"]

@@ -5,9 +5,10 @@ from typing import Any, TypeVar, get_args
 from torch import nn
 from trl import GRPOTrainer, RLOOTrainer
 
+from attnpin.compat import trl as internals
 from attnpin.distributed.pins import policy_of
 from attnpin.distributed.wrappers import unwrap
-from attnpin.integrations.trl import internals
+from attnpin.hf.precision import keep_head_in_float32
 from attnpin.integrations.trl.attachment import GRPOAttachment, RLOOAttachment
 from attnpin.integrations.trl.comparing import OnMismatch
 from attnpin.integrations.trl.engines import EngineSampler
@@ -16,7 +17,6 @@ from attnpin.ops.logprobs import check_temperature
 from attnpin.pinning import pin, unpin
 from attnpin.records.errors import InvarianceError
 from attnpin.records.policy import Policy
-from attnpin.rl.precision import keep_head_in_float32
 
 Trainer = TypeVar("Trainer")
 
@@ -52,6 +52,12 @@ def attach(trainer: Trainer, *, on_mismatch: OnMismatch = "raise") -> Trainer:
 def _attach(trainer: Any, on_mismatch: OnMismatch) -> None:
     _check_trainer(trainer)
     sampler = EngineSampler(trainer) if trainer.use_vllm else RolloutSampler(trainer)
+    if getattr(trainer, "rollout_func", None) is not None and sampler.rules_out_tokens():
+        raise ValueError(
+            "The trainer has a rollout_func and rules tokens out, by top_k, top_p or the like, but "
+            "TRL drops the candidates that such a function's tokens were drawn among. Sample the "
+            "whole vocabulary, or leave rollout_func out."
+        )
     _pin_models(trainer, must_be_invariant=on_mismatch == "raise")
     if _ATTACHED not in vars(trainer):
         if getattr(trainer.args, "cast_lm_head_to_fp32", False):

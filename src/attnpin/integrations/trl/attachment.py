@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from trl.trainer.utils import pad
 
-from attnpin.integrations.trl import internals
+from attnpin.compat import trl as internals
+from attnpin.compat.trl import OLD, OLD_SUMS, SAMPLED, SAMPLING_MASK
 from attnpin.integrations.trl.comparing import Comparison
 from attnpin.integrations.trl.engines import EngineSampler
-from attnpin.integrations.trl.internals import OLD, OLD_SUMS, SAMPLED, SAMPLING_MASK
 from attnpin.integrations.trl.rollouts import RolloutSampler, Sample
 from attnpin.ops.logprobs import logprobs
 from attnpin.rl.scoring import measure_tokens
@@ -36,6 +36,7 @@ class GRPOAttachment:
     def new_batch(self, inputs: Any) -> Any:
         self.sampled_at[self.mode] = self.trainer.state.global_step
         self.scored.clear()
+        self.sampler.begin_batch()
         return self.trainers_batch(inputs)
 
     def sample(self, *args: Any, **kwargs: Any) -> Any:

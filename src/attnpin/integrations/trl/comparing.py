@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from attnpin.integrations.trl import internals
+from attnpin.compat import trl as internals
 from attnpin.records.errors import InvarianceError
 
 OnMismatch = Literal["raise", "warn", "log"]
@@ -32,12 +32,11 @@ class Comparison:
         self._log(mode, gap, float(low.exp()), float(high.exp()), identical, total)
         if identical == total or self.on_mismatch == "log":
             return
-        engine = " vLLM must have the trainer's config and versions." * self.trainer.use_vllm
         message = (
             f"At step {self.trainer.state.global_step + 1}, {total - identical:.0f} of {total:.0f} "
             f"logprobs differ between sampling and training, by up to {gap:.3g}. Run "
             "attnpin.verify(trainer.model) to find the module, and check that nothing changes the "
-            f"weights, adapters or temperature in between.{engine}"
+            "weights, adapters or temperature in between."
         )
         if self.on_mismatch == "raise":
             raise InvarianceError(message)

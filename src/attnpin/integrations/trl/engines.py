@@ -1,17 +1,18 @@
 """Sample in the vLLM engine that a trainer has started or found, and keep its weights current."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from accelerate.utils import gather_object
 
+from attnpin.compat import trl as internals
+from attnpin.distributed.fsdp import reshard
 from attnpin.distributed.wrappers import unwrap
-from attnpin.integrations.trl import internals
-from attnpin.integrations.trl.rollouts import Sample, truncates
+from attnpin.engine.manifest import Manifest, adapter_of
+from attnpin.engine.sending import Update, manifest_of
+from attnpin.hf import stamps
+from attnpin.integrations.trl.rollouts import Sample
 from attnpin.integrations.vllm.clients import Client, client_for
-from attnpin.integrations.vllm.manifest import adapter_of
-from attnpin.integrations.vllm.sending import Update
 
 _CONSTRAINTS = (
     "structured_outputs_regex",
@@ -21,24 +22,9 @@ _CONSTRAINTS = (
     "allowed_token_ids",
 )
 _HOW_TO_CAST = (
-    " In TRL, model_init_kwargs={'dtype': ...} sets the model's dtype and bf16=False turns "
-    "autocast off. A colocated engine takes the checkpoint's dtype, and a server its --dtype."
+    " In TRL, a float32 model with bf16=True keeps float32 master weights, and matches a bfloat16 "
+    "engine. A colocated engine takes the checkpoint's dtype, and a server its --dtype."
 )
-
-
-@contextmanager
-def weights_by_file() -> Iterator[None]:
-    """Make a trainer in this block for a vLLM server that NCCL can't reach, as on a CPU.
-
-    TRL then opens no communicator, and `attach` sends weights through the temporary folder.
-    """
-    from trl.generation.vllm_client import VLLMClient
-
-    stock, VLLMClient.init_communicator = VLLMClient.init_communicator, lambda *_, **__: None
-    try:
-        yield
-    finally:
-        VLLMClient.init_communicator = stock
 
 
 class EngineSampler:
@@ -53,15 +39,16 @@ class EngineSampler:
             self.client = client_for(self.generation.vllm_client.base_url)
         self.engine = self._with_client(lambda client: client.describe())
         self.settings = vars(self.generation) | self.generation.generation_kwargs
-        self.has_base_weights = False
+        self.sent: Any = None  # the stamp of the model that the engine has
         self._check_sampling()
         if not trainer.is_fsdp_enabled:  # which casts the model only once training begins
-            self._update(adapters_only=False)
+            with trainer.accelerator.autocast():
+                self._check_dtype(manifest_of(trainer.model)[0])
 
     def install(self) -> None:
         generation = self.generation
         generation.logprobs = 0  # the sampled token's, which RLOO doesn't ask for
-        generation.return_sampling_mask = self._rules_out_tokens()
+        generation.return_sampling_mask = self.rules_out_tokens()
         if self.engine["return_sampling_mask"] and (self.settings["top_k"] or 0) <= 0:
             # vLLM then insists on a top-k, and this one keeps every token.
             vocabulary = unwrap(self.trainer.model).config.get_text_config().vocab_size
@@ -79,11 +66,15 @@ class EngineSampler:
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
         """RLOO's trainer keeps only the tokens."""
         result = _, tokens, ranked, _, candidates = self.generate(*args, **kwargs)
+        for ids in (ids for row in candidates or () for ids in row if not ids):
+            ids.append(-1)  # TRL would make floats of an empty list
         self.latest = Sample(tokens, [[top[0] for top in row] for row in ranked], candidates)
         return result
 
-    def _rules_out_tokens(self) -> bool:
-        return truncates(self.settings) or any(map(self.settings.get, _CONSTRAINTS))
+    def rules_out_tokens(self) -> bool:
+        top_k, top_p, min_p = map(self.settings.get, ("top_k", "top_p", "min_p"))
+        truncates = (top_k or 0) > 0 or (top_p or 1) < 1 or (min_p or 0) > 0
+        return truncates or any(map(self.settings.get, _CONSTRAINTS))
 
     def _check_sampling(self) -> None:
         if (mode := self.engine["logprobs_mode"]) != "processed_logprobs":
@@ -98,7 +89,7 @@ class EngineSampler:
                     "pass can't apply. Leave it out. (TRL sets logit_bias when processing_class is "
                     "a processor: pass its tokenizer.)"
                 )
-        if self._rules_out_tokens() and not self.engine["return_sampling_mask"]:
+        if self.rules_out_tokens() and not self.engine["return_sampling_mask"]:
             remedy = (
                 "Start the server with --return-sampling-mask and --enable-scale-out"
                 if self.generation.mode == "server"
@@ -109,33 +100,47 @@ class EngineSampler:
                 f"return each token's candidates (return_sampling_mask). {remedy}."
             )
 
-    def _update(self, adapters_only: bool) -> Update:
-        with self.trainer.accelerator.autocast():
-            update = Update(self.trainer.model, adapters_only)
+    def _check_dtype(self, manifest: Manifest) -> None:
         try:
-            update.manifest.check_dtype(self.engine["dtype"])
+            manifest.check_dtype(self.engine["dtype"])
         except ValueError as error:
             raise ValueError(f"{error}{_HOW_TO_CAST}") from None
-        return update
+
+    def _stamp(self) -> tuple[Any, Any]:
+        """Of the base weights, and of all else. It also follows writes that no optimizer made."""
+        model = self.trainer.model
+        reshard(model)
+        named = [(name, x) for name, x in model.named_parameters() if not adapter_of(name)]
+        if any(x.requires_grad for _, x in named):
+            return None, (stamps.switches(model), stamps.values(model.parameters()))
+        others = (x for name, x in model.named_parameters() if adapter_of(name))
+        return stamps.values(x for _, x in named), (stamps.switches(model), stamps.values(others))
+
+    def begin_batch(self) -> None:
+        """A checkpoint may have been loaded, or an adapter switched, since the last step."""
+        if any(gather_object([self._stamp() != self.sent])):
+            internals.resend_weights(self.trainer)
 
     def _sync_weights(self) -> None:
         """TRL's own would merge the adapters, which changes the bits."""
-        dropped = internals.wake_weights(self.generation)
-        trained = [name for name, x in self.trainer.model.named_parameters() if x.requires_grad]
-        update = self._update(
-            adapters_only=self.has_base_weights and not dropped and all(map(adapter_of, trained))
-        )
+        dropped, stamp = internals.wake_weights(self.generation), self._stamp()
+        has_base = not dropped and self.sent and stamp[0] and stamp[0] == self.sent[0]
+        self.sent = None
+        with self.trainer.accelerator.autocast():
+            update = Update(self.trainer.model, all(gather_object([bool(has_base)])))
+        self._check_dtype(update.manifest)
         self._with_client(update.announce)
         self._with_client(lambda client: self._send(update, client), finish=update.skip_rest)
-        self.has_base_weights = True
+        self._with_client(update.prove)
+        self.sent = stamp
 
     def _send(self, update: Update, client: Client) -> None:
         if self.generation.mode == "colocate" or self.generation.vllm_client.communicator is None:
             update.send(client)
             return
-        listed = [(k, dtype.removeprefix("torch."), x) for k, (dtype, x) in update.listed.items()]
+        sent = update.manifest.sent
+        listed = [(k, dtype.removeprefix("torch."), x) for k, (dtype, x) in sent.items()]
         self.generation.vllm_client.update_named_params(listed, update.tensors)
-        client.reset_prefix_cache()
 
     def _with_client(
         self, action: Callable[[Client], Any], finish: Callable[[], None] = lambda: None
@@ -144,11 +149,14 @@ class EngineSampler:
         result = error = None
         try:
             result = None if self.client is None else action(self.client)
-        except (ValueError, RuntimeError, ConnectionError) as raised:
+        except Exception as raised:  # TRL's client raises just that
             error = raised
         finish()
-        outcomes = gather_object([(result, error)])
-        for _, raised_there in [(None, error), *outcomes]:
-            if raised_there is not None:
-                raise raised_there
+        # As text, since not every exception pickles.
+        outcomes = gather_object([(result, error and f"{type(error).__name__}: {error}")])
+        if error is not None:
+            raise error
+        for rank, (_, said) in enumerate(outcomes):
+            if said is not None:
+                raise ValueError(f"Rank {rank} raised {said}")
         return outcomes[0][0]

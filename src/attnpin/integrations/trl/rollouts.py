@@ -7,9 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from attnpin.distributed.wrappers import unwrap
+from attnpin.hf.generation.settings import reshaping
 from attnpin.rl import rollout
 
 _pad_left = partial(nn.utils.rnn.pad_sequence, batch_first=True, padding_side="left")
+
+
+# These move logits, where the other settings only rule tokens out.
+_EDITS = {"repetition_penalty", "encoder_repetition_penalty", "guidance_scale", "sequence_bias"}
+_EDITS |= {"exponential_decay_length_penalty", "watermarking_config"}
 
 
 class Sample(NamedTuple):
@@ -20,17 +27,29 @@ class Sample(NamedTuple):
     candidates: list[list[list[int]]] | None  # what each token was drawn among, if truncated
 
 
-def truncates(settings: dict[str, Any]) -> bool:
-    top_k, top_p, min_p = (settings.get(name) for name in ("top_k", "top_p", "min_p"))
-    return (top_k or 0) > 0 or (top_p or 1) < 1 or (min_p or 0) > 0
-
-
 class RolloutSampler:
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
+        settings = self._reshaping()
+        edits = [f"{name}={settings[name]!r}" for name in sorted(settings.keys() & _EDITS)]
+        for edit in edits + ["do_sample=False"] * (trainer.generation_config.do_sample is False):
+            raise ValueError(
+                f"The trainer samples with {edit}, which its training pass can't apply, so it "
+                "would be off-policy. Leave it out, of the model's generation_config too."
+            )
 
     def install(self) -> None:
         pass
+
+    def begin_batch(self) -> None:
+        pass
+
+    def rules_out_tokens(self) -> bool:
+        return bool(self._reshaping())
+
+    def _reshaping(self) -> dict[str, Any]:
+        checkpoint = unwrap(self.trainer.model).generation_config
+        return reshaping(self.trainer.generation_config, checkpoint)
 
     def sample(
         self,
@@ -44,7 +63,7 @@ class RolloutSampler:
             raise ValueError("A tool returned an image, but attach takes images only in prompts.")
         trainer, config = self.trainer, self.trainer.generation_config
         prompts = [torch.tensor(ids, dtype=torch.long) for ids in prompt_ids]
-        truncated = truncates(vars(config))
+        truncated = self.rules_out_tokens()
         media: Any = {k: _tensor(x).to(trainer.accelerator.device) for k, x in fields.items()}
         with trainer.accelerator.autocast():
             drawn: Any = rollout(
@@ -55,6 +74,7 @@ class RolloutSampler:
                 temperature=trainer.temperature,
                 generation_config=config,
                 return_sampling_mask=truncated,
+                tokenizer=getattr(trainer.processing_class, "tokenizer", trainer.processing_class),
                 **media,
             )
 

@@ -1,6 +1,6 @@
 """`attnpin.attention` as a vLLM attention backend. T counts a step's tokens, N its sequences."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,18 +11,7 @@ from vllm.v1.attention.backend import (
     AttentionMetadataBuilder,
 )
 
-from attnpin.dispatch.api import attention
-
-
-class Step(NamedTuple):
-    """Views of the runner's own buffers, so a CUDA graph that reads them stays valid."""
-
-    tokens: int
-    longest: int  # of the sequences' new tokens
-    boundaries: Tensor  # [N + 1]
-    lengths_N: Tensor  # with the new tokens
-    pages_NP: Tensor
-    slots_T: Tensor  # -1 for padding
+from attnpin.engine.step import Step
 
 
 class Builder(AttentionMetadataBuilder[Step]):
@@ -32,14 +21,14 @@ class Builder(AttentionMetadataBuilder[Step]):
         super().__init__(*args, **kwargs)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> Step:
+        """Views of the runner's own buffers, so a CUDA graph that reads them stays valid."""
         common = common_attn_metadata
         return Step(
-            common.num_actual_tokens,
             common.max_query_len,
             common.query_start_loc,
             common.seq_lens,
             common.block_table_tensor,
-            common.slot_mapping,
+            common.slot_mapping[: common.num_actual_tokens],
         )
 
 
@@ -70,20 +59,15 @@ class PagedAttention(AttentionImpl[Step]):
         """`cache` is `[pages, heads, slots, key and value side by side]`."""
         if step is None:  # vLLM is measuring memory, and has no cache yet
             return output.zero_()
-        count, pages = step.tokens, cache.transpose(1, 2)
+        count, key_size, width = len(step.places_T), self.head_size, cache.shape[3]
+        if cache.dtype != k_THD.dtype:  # under autocast, keys take half of a float32 cache
+            cache = cache.view(k_THD.dtype)[..., :width]
+        pages = cache.transpose(1, 2)
         # Padding goes to page 0, which no sequence owns. Leaving it out would wait for the device.
-        slots_T, size = step.slots_T[:count].clamp(min=0), pages.shape[1]
-        pages[slots_T // size, slots_T % size] = torch.cat([k_THD[:count], v_THD[:count]], -1)
-        output[:count] = attention(
-            q_THD[:count],
-            pages[..., : self.head_size],
-            pages[..., self.head_size :],
-            cu_seqlens_q=step.boundaries,
-            max_seqlen_q=step.longest,
-            kv_lens=step.lengths_N,
-            block_table=step.pages_NP,
-            **self.options,
-        )
+        places_T, size = step.places_T.clamp(min=0), pages.shape[1]
+        pages[places_T // size, places_T % size] = torch.cat([k_THD[:count], v_THD[:count]], -1)
+        keys, values = pages[..., :key_size], pages[..., key_size:]
+        output[:count] = step.attend(q_THD[:count], keys, values, self.options)
         return output
 
 

@@ -1,11 +1,41 @@
-"""One way to call the plug-in's workers, whether in a `vllm.LLM` or behind `vllm serve`."""
+"""Reach the plug-in's workers, whether in a `vllm.LLM` or behind `vllm serve`."""
 
 import json
 import urllib.error
 import urllib.request
 from typing import Any
 
-from attnpin.integrations.vllm import internals
+from torch import nn
+
+from attnpin.compat import vllm as internals
+from attnpin.distributed.agreement import peers_of
+from attnpin.engine.sending import Update
+
+
+def update_weights(engine: Any, model: nn.Module, *, adapters_only: bool = False) -> None:
+    """Make a vLLM engine compute what `model` does now, prove it, and empty its prefix cache.
+
+    LoRA adapters stay unmerged. A float32 head comes along, and so does the autocast that this is
+    called under. If it raises `ValueError`, the engine is as it was, or refuses to sample until
+    another update succeeds.
+
+    Args:
+        engine: a `vllm.LLM`, or a server's URL, started with ATTNPIN_VLLM=1. If the weights are
+            sharded, call this on every rank, with `None` on those that have no engine to update.
+        model: the trainer's model, bare or wrapped by PEFT, DDP, FSDP2 or `attnpin.compile`.
+        adapters_only: send no base weights, because the engine has them already.
+    """
+    update = Update(model, adapters_only)
+    with peers_of(model).together():
+        try:
+            if engine is not None:
+                client = client_for(engine)
+                client.describe()
+                update.announce(client)
+                update.send(client)
+                update.prove(client)
+        finally:
+            update.skip_rest()
 
 
 class Client:
@@ -25,8 +55,7 @@ class Client:
         return self.call("attnpin_describe")[0]
 
     def ask(self, method: str, *args: Any) -> None:
-        """For a method that answers with an error, or with nothing."""
-        for error in filter(None, self.call(method, *args)):
+        for error in filter(None, self.call("attnpin_ask", method, *args)):
             raise ValueError(error)
 
     def reset_prefix_cache(self) -> None:

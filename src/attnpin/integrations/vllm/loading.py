@@ -70,8 +70,8 @@ class Loader(BaseModelLoader):
         model.load_weights(self.get_all_weights(model_config, model))
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in load(model_config, self.load_config, dummy=False).state_dict().items():
-            yield name, tensor.to(model.weights.dtype_of(name))
+        with_images = model.served.model.config.get_text_config() is not model.served.model.config
+        yield from load(model_config, self.load_config, False, with_images).state_dict().items()
 
 
 def take_over(load_config: Any) -> None:
@@ -84,7 +84,7 @@ def is_dummy(load_config: Any) -> bool:
     return bool(load_config.model_loader_extra_config.get("dummy"))
 
 
-def load(model_config: Any, load_config: Any, dummy: bool) -> Any:
+def load(model_config: Any, load_config: Any, dummy: bool, with_images: bool) -> Any:
     """The transformers model, on the CPU."""
     source = {
         "revision": model_config.revision,
@@ -95,7 +95,7 @@ def load(model_config: Any, load_config: Any, dummy: bool) -> Any:
     }
     config = AutoConfig.from_pretrained(model_config.hf_config_path or model_config.model, **source)
     config = _overridden(config, model_config.hf_overrides)
-    auto = _auto_class(config)
+    auto = _auto_class(config, with_images)
     with _torchs_defaults():
         if dummy:
             trust = model_config.trust_remote_code
@@ -115,9 +115,9 @@ def load(model_config: Any, load_config: Any, dummy: bool) -> Any:
     return model
 
 
-def _auto_class(config: Any) -> Any:
-    only_with_images = type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if only_with_images and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+def _auto_class(config: Any, with_images: bool = False) -> Any:
+    with_images = with_images or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if with_images and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 

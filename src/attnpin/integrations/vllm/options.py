@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import torch
+
 _TYPES = {"lock": str, "adapter": str, "autocast": bool}
 
 
@@ -9,6 +11,12 @@ class Options(NamedTuple):
     lock: str | None = None  # a lock file that the engine must match
     adapter: str | None = None  # a saved LoRA adapter, which is applied unmerged
     autocast: bool = False  # to the model's own dtype
+
+    def check_dtypes(self, dtype: torch.dtype, head_dtype: torch.dtype) -> None:
+        if head_dtype not in (dtype, torch.float32):
+            raise ValueError(f"head_dtype is {head_dtype}; it must be float32 or the model's own.")
+        if self.autocast and dtype == torch.float32:
+            raise ValueError("additional_config asks for autocast, which needs a 16-bit dtype.")
 
     @staticmethod
     def of(config: Any) -> "Options":

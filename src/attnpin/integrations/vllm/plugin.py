@@ -10,7 +10,8 @@ from vllm.model_executor.model_loader import register_model_loader
 from vllm.transformers_utils.config import register_config_parser
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-from attnpin.integrations.vllm import internals, loading, refusals
+from attnpin.compat import vllm as internals
+from attnpin.integrations.vllm import loading, refusals, requests
 from attnpin.integrations.vllm.attention import Backend
 from attnpin.integrations.vllm.model import AttnpinForCausalLM, AttnpinHybridForCausalLM
 from attnpin.invariance.compilers import EXACT_OPTIONS
@@ -34,7 +35,8 @@ def register() -> None:
         internals.before_defaults(model.__name__, _choose_defaults)
     register_backend(AttentionBackendEnum.CUSTOM, f"{Backend.__module__}.{Backend.__name__}")
     internals.before_platform_checks(_configure)
-    internals.after_request_checks(refusals.check_request)
+    internals.before_requests(requests.check)
+    internals.keep_objection()
 
 
 def _choose_defaults(config: Any) -> None:
@@ -44,9 +46,10 @@ def _choose_defaults(config: Any) -> None:
         # It is on by default, and TRL has no way to turn it off.
         _logger.warning("attnpin turns prefix caching off for a model with recurrent layers.")
         config.cache_config.enable_prefix_caching = False
-    if refusals.needs_eager(config):
+    if refusals.needs_no_compiler(config):
         compilation.mode = compilation.mode or CompilationMode.NONE
-        compilation.cudagraph_mode = compilation.cudagraph_mode or CUDAGraphMode.NONE
+        if compilation.cudagraph_mode is None:  # full graphs need no compiler
+            compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
 
 
 def _configure(config: Any) -> None:

@@ -1,11 +1,11 @@
-"""The settings of an engine or a request under which logprobs could not equal `score`'s."""
+"""The settings of an engine under which logprobs could not equal `score`'s."""
 
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import Any
 
 import torch
-from vllm.config import CompilationMode, CUDAGraphMode
+from vllm.config import CompilationMode
 
 from attnpin.integrations.vllm.loading import ARCHITECTURES, LOAD_FORMATS
 from attnpin.integrations.vllm.options import Options
@@ -44,22 +44,6 @@ _SAFE: dict[str, tuple[tuple[Any, ...], str]] = {
     "parallel_config.enable_batch_sharded_sampling": ((None, False), _UNTESTED),
     "parallel_config.use_ubatching": ((False,), _UNTESTED),
 }
-# A request's settings, with the value at which each does nothing.
-_EDITS = {
-    "presence_penalty": 0.0,
-    "frequency_penalty": 0.0,
-    "repetition_penalty": 1.0,
-    "logit_bias": None,
-    "thinking_token_budget": None,
-}
-_TRUNCATIONS = {
-    "top_k": 0,
-    "top_p": 1.0,
-    "min_p": 0.0,
-    "min_tokens": 0,
-    "bad_words": None,
-    "allowed_token_ids": None,
-}
 
 
 def check_settings(config: Any) -> None:
@@ -71,7 +55,7 @@ def check_execution(config: Any, worker: str | None) -> None:
     _refuse([*_worker_objections(config, worker), *_compiler_objections(config)])
 
 
-def needs_eager(config: Any) -> str | None:
+def needs_no_compiler(config: Any) -> str | None:
     if config.model_config.is_hybrid:
         return "a model with recurrent layers"
     return "tensor parallelism" if config.parallel_config.tensor_parallel_size > 1 else None
@@ -111,10 +95,8 @@ def _is_our_cpu_platform() -> bool:
 def _compiler_objections(config: Any) -> Iterator[str]:
     compilation = config.compilation_config
     eager = compilation.mode == CompilationMode.NONE
-    if (cause := needs_eager(config)) and not (
-        eager and compilation.cudagraph_mode == CUDAGraphMode.NONE
-    ):
-        yield f"compilation_config asks for compiling or CUDA graphs, but {cause} runs eagerly"
+    if (cause := needs_no_compiler(config)) and not eager:
+        yield f"compilation_config asks for compiling, but {cause} runs eagerly, with full graphs"
     if eager:
         return
     if compilation.mode != CompilationMode.VLLM_COMPILE:
@@ -126,34 +108,3 @@ def _compiler_objections(config: Any) -> Iterator[str]:
     for name, needed in EXACT_OPTIONS.items():
         if (given := compilation.inductor_compile_config.get(name, needed)) != needed:
             yield f"inductor_compile_config sets {name} to {given!r}, which changes bits"
-
-
-def check_request(model_config: Any, params: Any) -> None:
-    """Sampling is free. Only logprobs that `score` could not reproduce are refused."""
-    mode = model_config.logprobs_mode
-    wanted = params.logprobs is not None or params.logprob_token_ids
-    if not wanted or not mode.endswith("logprobs"):
-        return
-    # These two rule tokens out before even the raw logprobs are taken.
-    cuts = ["structured_outputs"] if params.structured_outputs is not None else []
-    cuts += ["masked_token_ids"] if model_config.masked_token_ids else []
-    if mode == "processed_logprobs":
-        if edits := _in_use(params, _EDITS):
-            raise ValueError(
-                f"This request has {', '.join(edits)}, which attnpin.score can't apply, and the "
-                "engine's processed_logprobs would include it. Leave it out, ask for no logprobs, "
-                "or start the engine with logprobs_mode='raw_logprobs'."
-            )
-        whole = not 0 < params.top_k < model_config.get_vocab_size()
-        cuts += [name for name in _in_use(params, _TRUNCATIONS) if not (name == "top_k" and whole)]
-    if cuts and not model_config.return_sampling_mask:
-        raise ValueError(
-            f"This request has {', '.join(cuts)}, so its logprobs are normalised over a part of "
-            "the vocabulary, which attnpin.score must be told. Start the engine with "
-            "return_sampling_mask=True and logprobs_mode='processed_logprobs', or ask for no "
-            "logprobs."
-        )
-
-
-def _in_use(params: Any, neutral: dict[str, Any]) -> list[str]:
-    return [name for name, idle in neutral.items() if getattr(params, name) not in (idle, [], {})]

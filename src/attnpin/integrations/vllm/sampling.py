@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnpin.integrations.vllm import internals
+from attnpin.compat import vllm as internals
 from attnpin.ops.logprobs import logprobs
 
 
@@ -45,6 +45,8 @@ class _Processed:
     def __call__(self, logits_RV: Tensor, batch: Any) -> Any:
         output = self.sampler(logits_RV, batch)
         processed_RV, found = self.processed.pop(), output.logprobs_tensors
+        if (masks := output.sampling_mask_tensors) is not None:  # no id stands for all of them
+            masks.counts.masked_fill_(masks.counts == logits_RV.shape[1], 0)
         if found is None or processed_RV is logits_RV:
             return output
         temperatures_R = internals.temperatures(self.sampler, batch)

@@ -16,23 +16,25 @@ from attnpin.integrations.vllm.attention import Backend, Builder
 
 # For one sequence: the convolution's `[channels, slots]`, and any recurrent state's.
 Shapes = tuple[Any, Any]
-_ALIGNMENT = 4  # bytes, for the float32 state that follows a 16-bit one
 
 
 def spec(shapes: Shapes, dtype: torch.dtype) -> MambaSpec:
     """Its size is all that is read."""
     stored, dtypes = _stored(shapes, dtype)
-    return MambaSpec(shapes=stored, dtypes=dtypes, state_alignment=_ALIGNMENT, block_size=-1)
+    return MambaSpec(shapes=stored, dtypes=dtypes, block_size=-1)
 
 
 def _stored(shapes: Shapes, dtype: torch.dtype) -> tuple[tuple[Any, ...], tuple[torch.dtype, ...]]:
-    """The convolution is fastest with its channels contiguous."""
-    conv, recurrent = tuple(shapes[0])[::-1], shapes[1]
+    """The convolution is fastest with its channels contiguous. An even number aligns the rest."""
+    (channels, slots), recurrent = shapes
+    conv = slots, channels + channels % 2
     return ((conv, tuple(recurrent)), (dtype, torch.float32)) if recurrent else ((conv,), (dtype,))
 
 
 class StateBuilder(Builder):
-    _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.NEVER
+    _cudagraph_support: ClassVar[AttentionCGSupport] = (
+        AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+    )
 
 
 class StateBackend(Backend):
@@ -46,7 +48,6 @@ class StateBackend(Backend):
 
 
 class StateLayer(nn.Module, MambaBase):
-    state_alignment = _ALIGNMENT
     mamba_type = MambaAttentionBackendEnum.CUSTOM
     is_kv_cache_tp_replicated = True  # a mixer has all its heads on every rank
 
@@ -54,6 +55,7 @@ class StateLayer(nn.Module, MambaBase):
         super().__init__()
         config = get_current_vllm_config()
         self.name, (self.shapes, self.dtypes) = name, _stored(shapes, config.model_config.dtype)
+        self.channels = shapes[0][0]
         self.kv_cache: tuple[Tensor, ...] = ()
         config.compilation_config.static_forward_context[name] = self
 
@@ -67,14 +69,9 @@ class StateLayer(nn.Module, MambaBase):
         return StateBackend
 
     def forward(self) -> MixerStates | None:
-        steps = get_forward_context().attn_metadata
-        if steps is None:  # vLLM is measuring memory, and has no cache yet
+        step = (get_forward_context().attn_metadata or {}).get(self.name)
+        if step is None:  # vLLM is measuring memory, or tuning other layers' kernels
             return None
-        step, (conv, *recurrent) = steps[self.name], self.kv_cache
-        return MixerStates(
-            step.boundaries,
-            step.pages_NP[:, 0],  # with no prefix caching, a sequence has one page of state
-            step.lengths_N > step.boundaries.diff(),
-            conv.mT,
-            recurrent[0] if recurrent else None,
-        )
+        conv, recurrent = self.kv_cache[0], self.kv_cache[1] if len(self.kv_cache) > 1 else None
+        # With no prefix caching, a sequence has one page of state.
+        return step.mixer_states(step.pages_NP[:, 0], conv[..., : self.channels].mT, recurrent)

@@ -1,14 +1,12 @@
-"""What the plug-in adds to vLLM's workers. `sending` calls the `attnpin_` methods."""
+"""What the plug-in adds to vLLM's workers. Clients call the `attnpin_` methods."""
 
-import json
 from typing import Any
 
-from safetensors.torch import load_file
+import torch
 from vllm.logger import init_logger
 from vllm.v1.worker.gpu_worker import Worker
 
-from attnpin.integrations.vllm import internals
-from attnpin.integrations.vllm.manifest import Manifest
+from attnpin.compat import vllm as internals
 from attnpin.integrations.vllm.sampling import make_exact
 from attnpin.records.errors import InvarianceError
 
@@ -18,14 +16,23 @@ _logger = init_logger("vllm.attnpin")
 class Pinned:
     model_config: Any
     model_runner: Any
+    _is_rebuilt = False  # since the last step, so its layers have neither caches nor graphs
+    _checked_head: Any = None
 
     def load_model(self, **keywords: Any) -> None:
         super().load_model(**keywords)  # type: ignore[misc]
         self.model_runner.sampler = make_exact(self.model_runner.sampler)
+        self._checked_head = self._pinned.compute_logits
 
     def execute_model(self, scheduler_output: Any) -> Any:
         if scheduler_output.total_num_scheduled_tokens:
-            self._pinned.weights.check_whole()
+            self._check_whole()
+            if self._is_rebuilt:  # not during the update, when the cache may be asleep
+                self._pinned.connect()
+                self._capture_again()
+                self._is_rebuilt = False
+            if self._pinned.compute_logits != self._checked_head:
+                self._check_head()
         return super().execute_model(scheduler_output)  # type: ignore[misc]
 
     def reload_weights(
@@ -36,16 +43,16 @@ class Pinned:
     ) -> None:
         """The model's own format is the checkpoint's, and only that path checks the tensors."""
         super().reload_weights(weights_iterator, weights_path, True)  # type: ignore[misc]
-        self._pinned.weights.check_whole()
+        self._check_whole(proven=False)
 
     def finish_weight_update(self) -> None:
         super().finish_weight_update()  # type: ignore[misc]
-        self._pinned.weights.check_whole()
+        self._check_whole(proven=False)
 
     def sleep(self, level: int = 1) -> None:
         super().sleep(level)  # type: ignore[misc]
         if level == 2:
-            self._pinned.weights.note_discarded()
+            self._pinned.served.weights.note_discarded()
 
     @property
     def _pinned(self) -> Any:
@@ -60,40 +67,54 @@ class Pinned:
             "cached_heads": self._pinned.body.caches.heads(),
         }
 
-    # These return their errors, because an exception's text doesn't get through a server.
+    def attnpin_objection(self) -> str | None:
+        return self._pinned.served.weights.objection()
 
-    def attnpin_expect(self, manifest: str) -> str | None:
-        before = self._pinned.weights.structure
+    def attnpin_ask(self, method: str, given: Any) -> str | None:
+        """Returns its error, because an exception's text doesn't get through a server."""
+        steps = {"expect": self._expect, "load": self._pinned.served.load, "prove": self._prove}
         try:
-            self._pinned.expect(Manifest(**json.loads(manifest)))
+            steps[method](given)
         except (ValueError, InvarianceError) as error:
             return str(error)
-        finally:
-            if self._pinned.weights.structure != before:
-                self._drop_compiled_code()
         return None
 
-    def attnpin_load(self, tensors: Any) -> str | None:
-        """`tensors` is a dict of them, or the path of a safetensors file."""
-        try:
-            found = load_file(tensors) if isinstance(tensors, str) else tensors
-            self._pinned.load_weights(found.items())
-        except FileNotFoundError:
-            return (
-                f"The engine can't see {tensors}. Set the trainer's TMPDIR to a folder that the "
-                "two share."
-            )
-        except ValueError as error:
-            return str(error)
-        return None
+    def _expect(self, manifest: str) -> None:
+        pinned = self._pinned
+        pinned.served.expect(manifest)
+        if pinned.body.model is not pinned.served.model:
+            self._is_rebuilt = True
+            pinned.hold()
+            if internals.stop_compiled_code(self.model_runner, pinned.body):
+                _logger.warning(
+                    "The trainer's adapters, dtypes or autocast are not those that this engine "
+                    "was compiled for, so from now on it runs uncompiled, with graphs for decoding."
+                )
 
-    def _drop_compiled_code(self) -> None:
-        if internals.fall_back_to_eager(self.model_runner, self._pinned.body):
-            _logger.warning(
-                "The trainer's adapters, head or autocast are not those that this engine was "
-                "compiled for, so it now runs eagerly. To keep compiled code and CUDA graphs, "
-                "give them at start-up, in additional_config['attnpin'] and hf_overrides."
+    def _prove(self, proof: str) -> None:
+        if self._is_rebuilt and not self._pinned.served.weights.awaited:
+            self._pinned.connect()  # which may refuse, and this is the time to say so
+        self._pinned.served.prove(proof, self._pinned.compute_logits)
+
+    def _capture_again(self) -> None:
+        # PEFT copies these tokens' ids from the host in each pass, which a graph can't.
+        if not any(each["tokens"] for each in self._pinned.served.form.adapters.values()):
+            internals.capture_decoding(self.model_runner)
+
+    def _check_whole(self, proven: bool = True) -> None:
+        weights = self._pinned.served.weights
+        if weights.awaited or (proven and weights.unproven):
+            raise ValueError(weights.objection())
+
+    @torch.inference_mode()
+    def _check_head(self) -> None:
+        served, head = self._pinned.served, self._pinned.compute_logits
+        if served.proof(head).digest != served.proof(served.logits).digest:
+            raise InvarianceError(
+                "Something has wrapped the model's compute_logits, and changes the logits, so no "
+                "trainer would have the same. Take it off, or use allowed_token_ids."
             )
+        self._checked_head = head
 
 
 class GPUWorker(Pinned, Worker):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnpin.kernels.recording import recorder
+from attnpin.kernels.context import context
 
 ISA_VARIABLE = "ATTNPIN_CPU_ISA"
 
@@ -38,7 +38,7 @@ def instruction_sets() -> dict[str, Any]:
 
 
 def kernels() -> Any:
-    return recorder.core or _chosen()
+    return context.core or _chosen()
 
 
 @functools.cache

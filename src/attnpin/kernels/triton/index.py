@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from attnpin.kernels.indices import shared
+from attnpin.kernels.context import context
 from attnpin.kernels.triton.launch import contiguous, launch
 from attnpin.kernels.triton.records import FAR, Index
 from attnpin.records.call import Call
@@ -180,7 +180,7 @@ def prepare(call: Call) -> Index:
         max(call.k.shape[1], 1) if paged else 1,
         call.key_mask is not None and call.positional,
     )
-    known = {} if shared.found is None else shared.found
+    known = {} if context.indices is None else context.indices
     key = (*map(id, given), *sizes)
     if key not in known:
         batch = sequences(call)

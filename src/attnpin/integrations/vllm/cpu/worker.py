@@ -7,7 +7,7 @@ import torch
 from vllm.utils.network_utils import get_file_store_init_method
 from vllm.v1.worker import cpu_worker
 
-from attnpin.integrations.vllm import internals
+from attnpin.compat import vllm as internals
 from attnpin.integrations.vllm.cpu import operators
 from attnpin.integrations.vllm.cpu.replaying import Replays
 from attnpin.integrations.vllm.worker import Pinned
@@ -26,8 +26,4 @@ class CPUWorker(Pinned, cpu_worker.CPUWorker):
     def load_model(self, **keywords: Any) -> None:
         super().load_model(**keywords)
         torch.set_num_threads = _set_num_threads  # vLLM has disabled it for the whole process
-        self._replays = self._pinned.forward = Replays(self._pinned)
-
-    def attnpin_expect(self, manifest: str) -> str | None:
-        self._replays.forget()  # the update may bring other layers, or another autocast
-        return super().attnpin_expect(manifest)
+        self._pinned.forward = Replays(self._pinned)

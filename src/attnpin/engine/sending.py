@@ -1,0 +1,173 @@
+"""A trainer's side of a weight update."""
+
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from attnpin.dispatch.environment import warn_once
+from attnpin.distributed import checksums
+from attnpin.distributed.agreement import peers_of
+from attnpin.distributed.fsdp import compute_device, gathered_dtype, reshard
+from attnpin.distributed.wrappers import as_prepared, path_to, unwrap
+from attnpin.engine import adapters, setup
+from attnpin.engine.manifest import Manifest, adapter_of, dtype_named, text_tensors
+from attnpin.engine.proof import trainers_proof
+from attnpin.hf import precision, stamps
+from attnpin.hf.language import is_invariant
+from attnpin.records import settings
+
+_FILE_BYTES = 2**30
+
+
+class Client(Protocol):
+    """Reaches every worker of one engine."""
+
+    shares_process: bool
+
+    def ask(self, method: str, *args: Any) -> None:
+        """Call that method of `Served`, and raise `ValueError` for what it objects to."""
+
+    def reset_prefix_cache(self) -> None:
+        """Fails if requests are running."""
+
+
+class Update:
+    """All ranks that share the weights make one, and either send it or `skip_rest`."""
+
+    def __init__(self, model: nn.Module, adapters_only: bool) -> None:
+        with peers_of(model).together(common=stamps.switches(model)):
+            self.manifest, tensors = manifest_of(model)
+            unsent = _base_weights(self.manifest, tensors) if adapters_only else []
+        sums = [checksums.whole_checksum(self._cast(name, tensors[name])) for name in unsent]
+        self.manifest.unsent.update(zip(unsent, checksums.read(sums), strict=True))
+        self.proof = trainers_proof(model) if self.manifest.setup else None
+        if self.proof is None:
+            warn_once(
+                "The trainer's model isn't pinned with invariant=True, so its logprobs will differ "
+                "from the engine's, and the update can't be checked."
+            )
+        self.tensors = ((name, self._whole(name, tensors[name])) for name in self.manifest.sent)
+
+    def announce(self, client: Client) -> None:
+        client.reset_prefix_cache()
+        client.ask("expect", json.dumps(self.manifest._asdict()))
+
+    def send(self, client: Client) -> None:
+        if client.shares_process:
+            for name, tensor in self.tensors:
+                client.ask("load", {name: tensor})
+            return
+        with tempfile.TemporaryDirectory(prefix="attnpin-") as folder:
+            for index, tensors in enumerate(self._files()):
+                path = Path(folder, f"{index}.safetensors")
+                save_file(tensors, path)
+                client.ask("load", str(path))
+                path.unlink()
+
+    def prove(self, client: Client) -> None:
+        client.reset_prefix_cache()
+        client.ask("prove", json.dumps(self.proof))
+
+    def skip_rest(self) -> None:
+        """Gathering takes every rank, so one that has nothing more to send must still join in."""
+        for _ in self.tensors:
+            pass
+
+    def _cast(self, name: str, tensor: Tensor) -> Tensor:
+        dtype, _ = self.manifest.parameters.get(name) or self.manifest.buffers[name]
+        return tensor.detach().to(dtype_named(dtype))
+
+    def _whole(self, name: str, tensor: Tensor) -> Tensor:
+        cast = self._cast(name, tensor)
+        if not isinstance(cast, DTensor):
+            return cast
+        return cast.to(cast.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
+
+    def _files(self) -> Iterator[dict[str, Tensor]]:
+        held: dict[str, Tensor] = {}
+        for name, tensor in self.tensors:
+            held[name] = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            if sum(x.nbytes for x in held.values()) >= _FILE_BYTES:
+                yield held
+                held = {}
+        if held:
+            yield held
+
+
+def manifest_of(model: nn.Module) -> tuple[Manifest, dict[str, Tensor]]:
+    """That of a whole update, and its tensors. Talks to no other rank."""
+    reshard(model)
+    root = unwrap(model)
+    configs = [x for m in path_to(model, root) for x in getattr(m, "peft_config", {}).values()]
+    if any(config.is_prompt_learning for config in configs):
+        raise ValueError(
+            "The model has a learned prompt, and the engine applies only LoRA. Sample with "
+            "attnpin.rollout."
+        )
+    active = adapters.described(root)
+    parameters, buffers = (
+        {name: x for name, x in found.items() if adapter_of(name) in (None, *active)}
+        for found in text_tensors(root)
+    )
+    cast, head = gathered_dtype(model), next(root.get_output_embeddings().parameters())
+    body, device = cast or _commonest_dtype(parameters, head), compute_device(model).type
+    with as_prepared(model):
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    wide_head = (cast or head.dtype) == torch.float32 != body or precision.is_kept_in_float32(root)
+    narrowed = _only_multiplied(root, wide_head) if autocast not in (None, body) else set()
+    dtypes = {k: autocast if id(x) in narrowed else cast or x.dtype for k, x in parameters.items()}
+    manifest = Manifest(
+        dtype=str(body),
+        autocast=None if autocast is None else str(autocast),
+        float32_head=wide_head,
+        adapters=active,
+        parameters={k: (str(dtypes[k]), list(x.shape)) for k, x in parameters.items()},
+        buffers={k: (str(x.dtype), list(x.shape)) for k, x in buffers.items()},
+        settings=settings.from_config(root.config.get_text_config(), with_unset=True),
+        setup=setup.computed_with(model, autocast or body) if is_invariant(root) else {},
+        unsent={},
+    )
+    return manifest, buffers | parameters
+
+
+def _only_multiplied(root: Any, wide_head: bool) -> set[int]:
+    """The float32 master weights that autocast rounds at each use, so an engine may do it once."""
+    other = set(root.get_output_embeddings().modules()) if wide_head else set()
+    for name, module in root.named_modules():
+        if (
+            adapter_of(f"{name}.")
+            or vars(module).get("lora_variant")
+            or "parameter_name" in vars(module)
+        ):
+            other.update(module.modules())  # as DoRA does, it may read a weight as it is
+        elif "experts" in module._modules:  # a router may turn autocast off
+            other.update(x for key, x in module.named_children() if key != "experts")
+        elif type(module).forward is not nn.Linear.forward and "has_gate" not in vars(module):
+            other.add(module)
+    kept = {id(x) for module in other for x in module.parameters(recurse=False)}
+    return set(map(id, root.parameters())) - kept
+
+
+def _commonest_dtype(parameters: dict[str, Tensor], head: Tensor) -> torch.dtype:
+    sizes: Counter[torch.dtype] = Counter()
+    for name, x in parameters.items():
+        if x is not head and not adapter_of(name):
+            sizes[x.dtype] += x.numel()
+    return sizes.most_common(1)[0][0]
+
+
+def _base_weights(manifest: Manifest, tensors: dict[str, Tensor]) -> list[str]:
+    base = [name for name in manifest.parameters if not adapter_of(name)]
+    trained = [name for name in base if tensors[name].requires_grad]
+    if trained or not manifest.adapters:
+        cause = f"{trained[0]} is trained too" if manifest.adapters else "the model has no adapter"
+        raise ValueError(f"adapters_only is set, but {cause}. Leave it out.")
+    return base

@@ -1,0 +1,1 @@
+"""What `rollout` takes from `generate`: its settings, processors, caches and loop."""
