@@ -59,7 +59,7 @@ def test_a_backend_that_breaks_its_promise_fails(monkeypatch):
     assert result.exit_code == 1
     assert "FAILED: native promised" in result.stdout
     differing = [line.split()[0] for line in result.stdout.splitlines() if "differs" in line]
-    assert differing == ["decoding", "another"]
+    assert differing == ["decoding", "kind", "another"]
 
 
 def test_a_backend_that_runs_out_of_time_is_not_called_the_same():

@@ -28,13 +28,13 @@ class SelfTested(Backend):
 @pytest.mark.parametrize(
     ("spoils", "message"),
     [
-        (lambda call: call.q.ndim == 4 and len(call.q) > 1, "batch size changed"),
+        (lambda call: call.q.ndim == 4 and len(call.q) > 1, "neighbours changed"),
         (lambda call: call.q.shape[1] == 1, "decoding changed"),
         (lambda call: call.q.requires_grad, "gradient mode changed"),
-        (lambda call: call.layout == "padded", "left padding changed"),
+        (lambda call: call.layout == "padded", "padding changed"),
         (lambda call: call.layout == "packed", "packing changed"),
-        (lambda call: call.layout == "cached", "spare slots changed"),
-        (lambda call: call.layout == "paged", "paging changed"),
+        (lambda call: call.layout == "cached", "kind of cache changed"),
+        (lambda call: call.layout == "paged", "kind of cache changed"),
         (lambda call: 1 / 0, "ZeroDivisionError"),
     ],
 )

@@ -159,7 +159,8 @@ def odd_ranks_are_named():
     fails(attnpin.Attention(("native", "reference")[RANK]), r'\["reference"\] on rank 1')
     attnpin.check_ranks(attnpin.Attention("native"))
     fails(pinned(rope_theta=1e4 + RANK), "rope_theta: 10000 on rank 0; 10001 on rank 1")
-    attnpin.check_ranks(with_lora(pinned(use_cache=False)) if RANK else pinned())
+    attnpin.check_ranks(pinned(use_cache=bool(RANK)))
+    fails(with_lora(pinned()) if RANK else pinned(), "adapters: null on rank 0; default at scale")
     rounded = pinned()
     rounded.model.rotary_emb.to((torch.float32, torch.bfloat16)[RANK])
     fails(rounded, r"buffers\.model\.rotary_emb\.inv_freq: \w+ on rank 0")
@@ -168,7 +169,7 @@ def odd_ranks_are_named():
     attnpin.check_ranks(moved)
     fails(moved, r"tensors\.\n  weights\.model\.norm\.weight: .* rank 1\nLoad", weights=True)
     fails(moved, "weights: false on rank 0; true on rank 1", weights=bool(RANK))
-    fails(with_lora(pinned(), lora_alpha=4 + RANK), r"scaling: \[1.0\] on rank 0", weights=True)
+    fails(with_lora(pinned(), lora_alpha=4 + RANK), r"scale 1\.0 in 14 layers on rank 0")
     own = [attnpin.pin(Own(1e4 + RANK), INVARIANT), attnpin.pin(Own(1e4), INVARIANT)]
     fails(own[0], "settings.theta: 10000 on rank 0; 10001 on rank 1")
     attnpin.check_ranks(own[1], weights=True)

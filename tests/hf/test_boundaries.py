@@ -101,8 +101,8 @@ def token_by_token(model, positions, masked):
 
 @pytest.mark.parametrize(
     ("positions", "masked"),
-    [([0, 0, 1], True), ([9, 10, 10], True), ([0, 1, 0], False), ([0, 1, 5], False)],
-    ids=["repeated", "repeated, from an offset", "restarted", "jumping without a mask"],
+    [([0, 0, 1], True), ([9, 10, 10], True), ([0, 1, 0], False)],
+    ids=["repeated", "repeated, from an offset", "restarted"],
 )
 def test_decoding_refuses_what_one_pass_would_read_as_a_new_document(positions, masked):
     with pytest.raises(ValueError, match="don't carry on from those of the cached tokens"):
@@ -114,6 +114,12 @@ def test_decoding_reads_other_positions_as_one_pass_does(positions, masked):
     model, positions = pinned(), torch.tensor([positions])
     whole = model(IDS[:, :3], torch.ones_like(positions) if masked else None, positions).logits
     assert torch.equal(token_by_token(model, positions, masked), whole)
+
+
+def test_positions_may_jump_forward_while_decoding():
+    model, positions = pinned(), torch.tensor([[0, 1, 5]])
+    whole = model(IDS[:, :3], torch.ones_like(positions), positions).logits
+    assert torch.equal(token_by_token(model, positions, masked=False), whole)
 
 
 @pytest.mark.parametrize("kind", ["gemma4", "paligemma", "fuyu"])

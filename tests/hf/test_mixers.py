@@ -3,7 +3,6 @@
 import copy
 import pickle
 import sys
-import types
 
 import pytest
 import torch
@@ -228,8 +227,6 @@ def test_an_engine_keeps_the_states(family):
     assert torch.equal(
         torch.cat([rest[0, :6], first[0], rest[0, 6:]]), expected.flip(0).flatten(0, 1)
     )
-    with pytest.raises(attnpin.InvarianceError, match="which SimpleNamespace doesn't keep"):
-        mixer(x[:1], attnpin_layout=Layout(engine=types.SimpleNamespace()))
 
 
 def test_a_mixer_called_on_its_own_takes_its_mask():

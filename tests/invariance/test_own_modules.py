@@ -201,3 +201,16 @@ def test_attention_weights_are_refused_not_dropped():
     torch.testing.assert_close(layer(x, x, x, need_weights=False)[0], expected)
     with pytest.raises(attnpin.BackendError, match="need_weights=False"):
         layer(x, x, x)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_a_loss_under_autocast_is_float32_as_torchs_is(reduction):
+    def loss(x):
+        x = functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+        return functional.cross_entropy(x[0], torch.arange(3), reduction=reduction)
+
+    x = torch.randn(1, 3, 8, generator=torch.Generator().manual_seed(0))
+    with torch.autocast("cpu", torch.bfloat16):
+        found, expected = attnpin.pin(Custom(loss), INVARIANT)(x), loss(x)
+    assert found.dtype == expected.dtype == torch.float32
+    torch.testing.assert_close(found, expected, atol=0.02, rtol=0)

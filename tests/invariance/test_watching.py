@@ -134,7 +134,7 @@ def test_a_pre_hook_on_the_root_is_watched_or_refused():
         lambda _, args, kw: (args, {"inputs_embeds": mix_rows(kw["inputs_embeds"])}),
         with_kwargs=True,
     )
-    with pytest.raises(attnpin.InvarianceError, match="has run unwatched"):
+    with pytest.raises(attnpin.InvarianceError, match="calls mean"):
         model(inputs_embeds=embeddings)
     with pytest.raises(attnpin.InvarianceError, match="calls mean"):
         attnpin.pin(model, INVARIANT)(inputs_embeds=embeddings)

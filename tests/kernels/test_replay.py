@@ -39,7 +39,7 @@ def test_a_replay_follows_its_input(name, mode):
     assert torch.equal(first, function(x))
     for seed in range(3):
         x.copy_(torch.randn(4, 6, generator=torch.Generator().manual_seed(seed)))
-        assert torch.equal(replay(), function(x))
+        assert torch.equal(replay.play(), function(x))
 
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -68,7 +68,7 @@ def test_small_operators_keep_torchs_bits(dtype, other):
         for each in (x, y, z):
             each.copy_(torch.randn(each.shape, generator=rng) * scale)
         places.copy_(torch.randperm(5, generator=rng)[:4])
-        found, expected = replay(), small_operators(x, y, z, places)
+        found, expected = replay.play(), small_operators(x, y, z, places)
         assert torch.equal(found.isnan(), expected.isnan())
         assert torch.equal(*(each.nan_to_num().view(torch.int32) for each in (found, expected)))
 
@@ -78,7 +78,7 @@ def test_the_core_runs_a_stretch_of_calls_as_one():
     x = torch.ones(4, 6)
     _, replay = record(lambda: ops.linear(torch.cat([-x[:], x[:] * x[0]]), WEIGHT).half(), CPU)
     with torch.profiler.profile() as profile:
-        replay()
+        replay.play()
     assert not [event.name for event in profile.events() if event.name.startswith("aten::")]
 
 
@@ -88,7 +88,7 @@ def test_a_place_out_of_range_is_refused_at_each_replay():
     _, replay = record(lambda: torch.zeros(3, 6).index_copy_(0, places[:], x[:]), CPU)
     places[1] = 3
     with pytest.raises(ValueError, match="out of range"):
-        replay()
+        replay.play()
 
 
 @torch.no_grad()
@@ -96,7 +96,7 @@ def test_a_tensor_that_is_given_other_memory_is_followed():
     x = torch.ones(4, 6)
     _, replay = record(lambda: x * x, CPU)
     x.data = torch.full((4, 6), 3.0)
-    assert torch.equal(replay(), x * x)
+    assert torch.equal(replay.play(), x * x)
 
 
 REFUSED = {

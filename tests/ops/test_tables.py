@@ -1,11 +1,14 @@
 """On CUDA a trainable table's gradient is added up without torch's atomics."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from support import models
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from attnpin.invariance.mode import InvariantMode
 from attnpin.ops import tables
 
 
@@ -73,3 +76,27 @@ def test_no_table_of_a_pinned_model_reaches_torchs_backward(family, request):
     found, reached = run()
     assert not reached
     torch.testing.assert_close(found, expected)
+
+
+PICKS = {
+    "index_select": lambda x, ids: x.index_select(0, ids),
+    "along columns": lambda x, ids: torch.index_select(x, 1, ids),
+    "gather": lambda x, ids: x.gather(0, ids[:, None].expand(-1, 6)),
+    "take_along_dim": lambda x, ids: x.take_along_dim(ids.expand(5, -1), 1),
+}
+
+
+@pytest.mark.parametrize("name", PICKS)
+def test_other_look_ups_add_their_gradients_in_order_too(as_on_cuda, name):
+    table, ids = torch.nn.Parameter(torch.randn(5, 6)), torch.tensor([3, 0, 3, 3, 1])
+
+    def run(mode):
+        with mode:
+            out = PICKS[name](table, ids)
+        with Operators() as seen:
+            (gradient,) = torch.autograd.grad(out, table, (9 * out.detach()).round())
+        return out, gradient, not {"index_add", "scatter_add"}.isdisjoint(seen.names)
+
+    (*found, atomic), (*expected, stock_atomic) = run(InvariantMode()), run(nullcontext())
+    assert all(map(torch.equal, found, expected))
+    assert (atomic, stock_atomic) == (False, True)

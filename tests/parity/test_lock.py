@@ -237,7 +237,7 @@ def test_every_truncation_is_called_that(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ('"format_version": 1', '"format_version": 3', "version 3, which is newer.*Upgrade"),
+        ('"format_version": 1', '"format_version": 4', "version 4, which is newer.*Upgrade"),
         ('"format_version": 1', '"format_version": 2', 'no "settings" field'),
         ('"format_version": 1', '"format_version": 2, "settings": {"a": {}}', '"settings" as'),
         (

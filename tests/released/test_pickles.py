@@ -1,4 +1,4 @@
-"""What release 0.1 pickled opens, still pinned."""
+"""What earlier releases pickled opens, still pinned."""
 
 import copy
 import gzip
@@ -14,8 +14,8 @@ from attnpin.distributed.pins import policy_of
 IDS = torch.arange(2, 14).view(2, 6)
 
 
-def load(name):
-    path = Path(__file__).with_name(f"fea7476-{name}.pickle.gz")
+def load(name, release="fea7476"):
+    path = Path(__file__).with_name(f"{release}-{name}.pickle.gz")
     return pickle.loads(gzip.decompress(path.read_bytes()))
 
 
@@ -33,6 +33,17 @@ def test_a_pinned_model_opens_with_its_pin(name):
     # Not bit for bit, since torch's own `cos` differs between processors.
     torch.testing.assert_close(logits, stored, atol=1e-6, rtol=1e-5)
     assert attnpin.verify(model).ok or not policy.invariant
+
+
+@pytest.mark.parametrize("name", ["dense", "hybrid", "float32 head"])
+def test_a_model_of_the_second_form_opens_and_samples(name):
+    model, stored = load("models", "78849e5")[name]
+    assert policy_of(model).invariant
+    torch.testing.assert_close(model(IDS).logits, stored, atol=1e-6, rtol=1e-5)
+    drawn = attnpin.rollout(model, IDS, max_new_tokens=5)
+    assert torch.equal(attnpin.score(model, drawn.input_ids)[:, 6:], drawn.logprobs[:, 6:])
+    again = pickle.loads(pickle.dumps(model))  # with recorded steps to leave behind
+    assert torch.equal(again(IDS).logits, model(IDS).logits)
 
 
 def test_a_layer_of_one_is_pinned_before_any_pass():

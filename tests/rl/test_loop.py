@@ -165,7 +165,7 @@ def test_the_cache_is_bounded_by_the_rows_in_flight(monkeypatch):
     )
     model, prompts = pinned(num_hidden_layers=1), padded(sequences(*[20] * 200), "left")
     drawn = sample(model, prompts, max_new_tokens=8, max_rows=8, **ENDS)
-    assert len(made[-1].layers[0][0]) <= 8 + 2
+    assert len(made[-1].layers[0].held[0]) <= 8 + 2
     assert (made[-1].users == 0).all()
     scored = attnpin.score(model, drawn.input_ids, drawn.attention_mask)
     assert torch.equal(scored[drawn.completion_mask], drawn.logprobs[drawn.completion_mask])

@@ -131,7 +131,8 @@ def test_several_samples_of_each_prompt(model):
 
 def test_draws_follow_the_distribution():
     chances = torch.tensor([0.5, 0.0, 0.3, 0.15, 0.05, 0.0])
-    tokens = drawing.draw(chances.log().expand(4000, -1), drawing.streams(range(4000), 4000, 1))
+    streams = drawing.Streams(range(4000), 1, chances.device)
+    tokens = streams.draw(chances.log().expand(4000, -1), torch.arange(4000), 0)
     found = tokens.bincount(minlength=6) / 4000
     assert ((found - chances).abs() <= 4 * (chances * (1 - chances) / 4000).sqrt()).all()
 
@@ -274,8 +275,10 @@ def test_a_table_of_positions_is_a_limit(family, changes):
     model = tiny(family, max_position_embeddings=12, **changes)
     drawn = sample(model, max_new_tokens=3)
     attnpin.score(model, drawn.input_ids, drawn.attention_mask)
-    with pytest.raises(ValueError, match=r"9 tokens, and max_new_tokens is 4.*only 12 positions"):
-        sample(model, max_new_tokens=4)
+    sample(model, max_new_tokens=4)  # the last token is never run
+    for ends in (None, [1]):  # at once, or else when a row gets there
+        with pytest.raises(ValueError, match=r"9 tokens, and would get 5 new.*only 12 positions"):
+            sample(model, max_new_tokens=5, eos_token_id=ends, suppress_tokens=[1])
     with pytest.raises(ValueError, match=r"13 tokens.*only 12 positions"):
         attnpin.score(model, sequences(13)[0][None])
 
@@ -305,8 +308,8 @@ def test_rotary_positions_are_not():
         ({"temperature": 0}, ValueError, "temperature is 0"),
         ({"max_new_tokens": 0}, ValueError, "max_new_tokens is 0"),
         ({"max_new_tokens": 2.0}, TypeError, "max_new_tokens is 2.0"),
-        ({"max_new_tokens": 10**9}, ValueError, "at most 16777216"),
-        ({"num_return_sequences": 10**9}, ValueError, "at most 21845"),
+        ({"max_new_tokens": 10**9}, ValueError, "only 16777216 positions"),
+        ({"num_return_sequences": 10**9}, ValueError, "at most 5592405"),
         ({"seeds": range(10**12)}, ValueError, "1000000000000 entries"),
         ({"output_router_logits": True}, ValueError, "output_router_logits"),
         ({"num_beams": 2}, ValueError, "num_beams is 2"),

@@ -5,7 +5,7 @@ import torch
 from support.models import padded, pinned, sequences
 
 import attnpin
-from attnpin.rl import picking, scoring
+from attnpin.rl import candidates, picking, scoring
 
 PROMPTS = padded(sequences(9, 3, 6))
 
@@ -64,6 +64,6 @@ def test_a_mask_that_is_out_of_line_or_too_large_is_refused(model, monkeypatch):
         rescore(model, drawn, sampling_mask=drawn.sampling_mask.roll(1, 1))
     with pytest.raises(ValueError, match=r"sampling_mask is \(3, 6, 2\)"):
         rescore(model, drawn, sampling_mask=drawn.sampling_mask[:, 9:])
-    monkeypatch.setattr(picking, "MOST_MASK_ENTRIES", 1000)
-    with pytest.raises(ValueError, match=r"among 101 ids.*1000 entries.*top_k"):
-        sample(model)
+    monkeypatch.setattr(candidates, "MOST_ENTRIES", 1000)
+    with pytest.raises(ValueError, match=r"among 100 ids.*1000 entries.*top_k"):
+        sample(model, top_k=100)

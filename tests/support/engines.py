@@ -1,6 +1,7 @@
 """Tiny vLLM engines, and the comparison of their logprobs with `score`'s."""
 
 import contextlib
+from unittest import mock
 
 import torch
 import transformers
@@ -45,6 +46,22 @@ def engine(folder, **changes):
         yield llm
     finally:
         llm.llm_engine.engine_core.shutdown()
+
+
+@contextlib.contextmanager
+def gpu_engine(folder, capture=True, **changes):
+    """With a GPU's start-up and graphs, for a test whose runner is "triton"."""
+    from attnpin.integrations.vllm.cpu.platform import Platform
+
+    piecewise = "vllm.compilation.cuda_graph.CUDAGraphWrapper"
+
+    with (
+        mock.patch.object(Platform, "support_static_graph_mode", return_value=True),
+        mock.patch.object(Platform, "get_static_graph_wrapper_cls", return_value=piecewise),
+        engine(folder, worker_extension_cls="support.gpu_worker.Extension", **changes) as llm,
+    ):
+        llm.collective_rpc("start_as_on_a_gpu", args=(capture,))
+        yield llm
 
 
 def prompts(*lengths):

@@ -426,9 +426,9 @@ def disagreement_is_an_error(mesh):
         assert all(map(torch.equal, attnpin.rollout(model, ids, max_new_tokens=3), expected))
     with fails("gradients: True on rank.*False on rank"), torch.set_grad_enabled(not odd):
         model(ids)
-    with fails("the parameters"):
+    with pytest.raises(ValueError, match=r"intermediate_size: 104 on rank 0.*105 on rank"):
         attnpin.parallelize(pinned(intermediate_size=104 + odd), mesh)
-    with fails("the error: None on rank.* DoRA"):
+    with pytest.raises(ValueError, match="DoRA"):
         attnpin.parallelize(with_lora(pinned(), use_dora=odd), mesh)
 
 

@@ -39,6 +39,12 @@ def invocations(model: Any) -> dict[str, list[int]]:
     }
 
 
+def parametrized(model: nn.Module) -> set[int]:
+    """The ids of the weights that an adapter sets to themselves in each pass."""
+    layers: list[Any] = [x for x in model.modules() if "parameter_name" in vars(x)]
+    return {id(layer.get_param()) for layer in layers if _is_tuner_layer(layer)}
+
+
 def _is_tuner_layer(module: nn.Module) -> bool:
     return isinstance(getattr(type(module), "disable_adapters", None), property)
 

@@ -6,11 +6,16 @@ from torch import Tensor
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def own_checksum(x: Tensor) -> Tensor:
-    """Of the part that this rank holds. Those of several parts add, and may overflow."""
+def own_checksum(x: Tensor, in_words: bool = False) -> Tensor:
+    """Of the part that this rank holds. Those of several parts add, and may overflow.
+
+    One `in_words` of 64 bits doesn't add up so, but also shows a change of signs.
+    """
     own = x.detach().to_local() if hasattr(x, "to_local") else x.detach()  # type: ignore[attr-defined]
-    kind = _INTEGERS[min(own.element_size(), 8)]
-    return own.reshape(-1).view(kind).sum(dtype=kind).long()
+    own, size = own.reshape(-1), own.element_size()
+    fits = in_words and own.nbytes % 8 == 0 and own.storage_offset() * size % 8 == 0
+    kind = _INTEGERS[8 if fits else min(size, 8)]
+    return own.view(kind).sum(dtype=kind).long()
 
 
 def whole_checksum(x: Tensor) -> Tensor:

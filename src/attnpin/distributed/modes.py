@@ -1,41 +1,49 @@
 """Changes to a model that last for a call, while other threads may be making the same call."""
 
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from attnpin.distributed.wrappers import unwrap
+from attnpin.records.threads import undone_by
 
-# For each module and change to it that `shared` has open: how many use it, and what undoes it.
-_users: Counter[Any] = Counter()
-_undo: dict[Any, ExitStack] = {}
+
+class Change(NamedTuple):
+    make: Callable[[], object]
+    undo: Callable[[], object]  # however much of it has been made, or undone
+
+
+# For each module and change to it that `shared` has open: its users, and what undoes it.
+_open: dict[Any, tuple[set[object], Callable[[], object]]] = {}
 _lock = threading.RLock()
 
 
 @contextmanager
-def shared(
-    module: nn.Module, change: Callable[[nn.Module], AbstractContextManager[None]]
-) -> Iterator[None]:
-    """Enter `change(module)` for the first of any overlapping users, and leave it with the last."""
-    key = id(module), change
-    with _lock:
-        if key not in _undo:
-            undo = ExitStack()
-            undo.enter_context(change(module))
-            _undo[key] = undo
-        _users[key] += 1
-    try:
-        yield
-    finally:
+def shared(module: nn.Module, plan: Callable[[nn.Module], Change]) -> Iterator[None]:
+    """Make the change for the first of any overlapping users, and undo it after the last."""
+    key, user = (id(module), plan), object()
+    with undone_by(partial(_leave, key, user)):
         with _lock:
-            _users[key] -= 1
-            if _users[key] == 0:
-                del _users[key]
-                _undo.pop(key).close()
+            if key not in _open:
+                change = plan(module)
+                _open[key] = {user}, change.undo
+                change.make()
+            _open[key][0].add(user)
+        yield
+
+
+def _leave(key: Any, user: object) -> None:
+    with _lock:
+        if key in _open:
+            users, undo = _open[key]
+            users.discard(user)
+            if not users:
+                undo()
+                del _open[key]
 
 
 @contextmanager
@@ -50,21 +58,14 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    flags = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in flags:
-            module.training = training
+def _evaluating(model: nn.Module) -> Change:
+    return Change(model.eval, partial(_set_training, {x: x.training for x in model.modules()}))
 
 
-@contextmanager
-def _not_training(module: nn.Module) -> Iterator[None]:
-    training, module.training = module.training, False
-    try:
-        yield
-    finally:
+def _not_training(module: nn.Module) -> Change:
+    return Change(*(partial(_set_training, {module: x}) for x in (False, module.training)))
+
+
+def _set_training(flags: dict[nn.Module, bool]) -> None:
+    for module, training in flags.items():
         module.training = training

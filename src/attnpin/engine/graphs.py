@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from attnpin.dispatch import recording
 from attnpin.distributed import hooks
+from attnpin.distributed.fsdp import is_unit
 from attnpin.engine import flat
 from attnpin.engine.snapshots import DeepSnapshot
 from attnpin.hf import precision
@@ -34,6 +35,7 @@ class Graphs:
     def __init__(self, root: nn.Module, device: torch.device, is_split: bool) -> None:
         self.root, self.device, self.is_split = root, device, is_split
         self.memory: Any = None
+        self.ever_asked: Counter[int] = Counter()  # alike on all ranks, whatever each has kept
         self.forget()
 
     def forget(self) -> None:
@@ -42,13 +44,23 @@ class Graphs:
         self.snapshot: DeepSnapshot | None = None
         self.may_record = True
 
+    def on_trial(self) -> int | None:
+        """The rows of a graph with which to try them all. Ranks give one answer, kept or not."""
+        self._check_snapshot()
+        if self.is_split:
+            never_records = any(map(is_unit, self.root.modules())) or not self.ever_asked
+            return None if never_records else self.ever_asked.most_common(1)[0][0]
+        if recording.OPEN:  # which would list the trial's calls, and let no graph run
+            self.forget()
+        return next(reversed(self.recorded), None)
+
     def rows_for(self, rows: int) -> int:
         """How many the caller must pad its next step to."""
-        if self.snapshot is not None and not self.snapshot.holds():
-            self.forget()
+        self._check_snapshot()
         own = bucket(rows)
         self.asked[own] += 1
         if self.is_split:  # ranks must send each other as many, whatever each has recorded
+            self.ever_asked[own] += 1
             return own
         if recording.OPEN or not self.may_record:
             return rows
@@ -75,6 +87,10 @@ class Graphs:
             return step(*(x.to(self.device) for x in inputs))
         return self._record(step, rows, [x.to(self.device, copy=True) for x in inputs])
 
+    def _check_snapshot(self) -> None:
+        if self.snapshot is not None and not self.snapshot.holds():
+            self.forget()
+
     def _record(self, step: Callable[..., Tensor], rows: int, held: list[Tensor]) -> Tensor:
         beside = next((found for found, _ in self.recorded.values()), None)
         if _only_computes(self.root):
@@ -87,8 +103,8 @@ class Graphs:
             return result
         self.recorded[rows] = new, held
         while sum(found.bytes for found, _ in self.recorded.values()) > replay.MOST_BYTES:
-            self.asked.pop(oldest := next(iter(self.recorded)), None)
-            del self.recorded[oldest]
+            oldest = next(iter(self.recorded))
+            del self.recorded[oldest], self.asked[oldest]
         return result
 
 

@@ -10,7 +10,7 @@ _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 class DeepSnapshot(Snapshot):
-    """Also what is changed in place: adapters' scales, configs, classes and their files' globals.
+    """Also what is changed in place, as adapters' scales and configs are, and where weights lie.
 
     It holds no weight, so that a model that has moved frees its memory.
     """
@@ -22,10 +22,6 @@ class DeepSnapshot(Snapshot):
             for name in vars(module).keys() - _OF_EVERY_MODULE:
                 value = vars(module)[name]
                 _collect(getattr(value, "__dict__", None) if name == "config" else value, found)
-        for kind in {type(module) for module in root.modules()}:
-            code = getattr(kind.forward, "__wrapped__", kind.forward)
-            names = getattr(code, "__globals__", {})
-            found.update({id(kind): vars(kind), id(names): names})
         self.tables += found.values()
         self.copies += [table.copy() for table in found.values()]
         self.held = [x for m in root.modules() for x in (m._parameters, m._buffers) if x]

@@ -18,7 +18,7 @@ from attnpin.dispatch.api import explain
 from attnpin.distributed.fsdp import compute_device
 from attnpin.distributed.pins import pin_of
 from attnpin.engine import flat
-from attnpin.engine.detection import NANS, detect
+from attnpin.engine.detection import NANS, detect, fixed_tokens
 from attnpin.engine.graphs import Graphs, bucket
 from attnpin.engine.pages import SPARE, Pages
 from attnpin.engine.runner import Runner
@@ -39,8 +39,25 @@ class Steps:
 
     def decode(self, slots_N: np.ndarray, ids_N: np.ndarray) -> Tensor:
         """`[N, V]`, which the next call may overwrite."""
+        return self._decode(slots_N, ids_N, self.graphs.rows_for(len(slots_N)))
+
+    def check_graphs(self) -> None:
+        """Drop them unless one still gives an eager pass's bits: any code may have been patched."""
+        rows = self.graphs.on_trial()
+        if rows is None:
+            return
+        ids_T = fixed_tokens(2, self.runner.root.config.get_text_config().vocab_size)
+        slots = [self.pages.start(), self.pages.start()]
+        expected_V = self.prefill(slots, [ids_T[:1], ids_T])[1]
+        is_replayed = rows in self.graphs.recorded
+        found_V = self._decode(np.array(slots[:1]), ids_T[1:], rows)[0]
+        if not (is_replayed and torch.equal(found_V, expected_V)):
+            self.graphs.forget()
+        for slot in slots:
+            self.pages.drop(slot)
+
+    def _decode(self, slots_N: np.ndarray, ids_N: np.ndarray, rows: int) -> Tensor:
         count = len(slots_N)
-        rows = self.graphs.rows_for(count)
         padded_N = np.pad(slots_N, (0, rows - count), constant_values=SPARE)
         values = self.pages.extend(padded_N, ids_N, (np.arange(rows) < count).astype(np.int64))
         step = partial(self.pages.follow, self.runner.logits, rows, rows, 1)
@@ -51,13 +68,16 @@ class Steps:
 
 
 @contextmanager
-def borrowed(root: Any, slots: int, pages: int) -> Iterator[Steps]:
-    """With room for this much. A call that overlaps another, or follows an error, starts anew."""
+def borrowed(root: Any, slots: int, pages: int, width: int) -> Iterator[Steps]:
+    """With room for `width` pages a slot. A call that overlaps another, or follows an error,
+    starts anew."""
     pin: Any = pin_of(root)
     steps, device = pin.kept.pop(root, None), compute_device(root)
     if steps is None or steps.form != _form(root) or len(steps.pages.free_slots) < slots:
         steps = Steps(root, Pages(bucket(slots), pages, device))
     steps.pages.make_room(pages)
+    steps.pages.widen(width)
+    steps.check_graphs()
     yield steps
     if steps.pages.bytes <= _most_kept(device) and pin == pin_of(root):
         pin.kept[root] = steps

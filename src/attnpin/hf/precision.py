@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from attnpin.compat.torch import hook_tables
-from attnpin.distributed.modes import shared
+from attnpin.distributed.modes import Change, shared
 from attnpin.records.threads import PerThread
 
 
@@ -60,18 +60,16 @@ def float32_head(root: Any, applies: bool | None = None) -> Iterator[None]:
             _resume_autocast()  # in case the head raised
 
 
-@contextmanager
-def _hooked(root: Any) -> Iterator[None]:
+def _hooked(root: Any) -> Change:
     """The same hooks under the same key each time, or graphs and traces would not last."""
     tables = *hook_tables(root.get_output_embeddings()), hook_tables(root.get_input_embeddings())[1]
-    try:
+
+    def make() -> None:
         for table, hook in zip(tables, (_widen, _resume_autocast, _narrowing(root)), strict=True):
             if hook is not None:
                 table[_KEY] = hook
-        yield
-    finally:
-        for table in tables:
-            table.pop(_KEY, None)
+
+    return Change(make, lambda: [table.pop(_KEY, None) for table in tables])
 
 
 def _narrow_dtype(root: nn.Module) -> torch.dtype | None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnpin.compat.peft import adapter_state
+from attnpin.compat.peft import adapter_state, parametrized
 from attnpin.compat.torch import version_of
 from attnpin.distributed import checksums
 from attnpin.distributed.fsdp import is_unit
@@ -26,12 +26,14 @@ def switches(model: nn.Module) -> Stamp:
 
 def writes(root: nn.Module) -> int:
     """Goes up as an optimizer or `load_state_dict` writes. Reads no device, but misses `.data`."""
-    return sum(version_of(x) for x in root.parameters() if not x.is_inference())
+    skipped = parametrized(root)
+    counted = (x for x in root.parameters() if not (x.is_inference() or id(x) in skipped))
+    return sum(map(version_of, counted))
 
 
 def values(tensors: Iterable[Tensor]) -> list[int]:
-    """Follows every change to this rank's part. For a model it takes as long as a decoding step."""
-    return checksums.read([checksums.own_checksum(x) for x in tensors if not x.is_meta])
+    """Checksums of this rank's parts. For a model they take as long as a decoding step."""
+    return checksums.read([checksums.own_checksum(x, True) for x in tensors if not x.is_meta])
 
 
 def changed(before: Stamp, now: Stamp) -> str | None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnpin.compat.torch import TorchDispatchMode, dispatch_modes_open
+from attnpin.compat.torch import DisableTorchFunction, TorchDispatchMode, dispatch_modes_open
 from attnpin.kernels.context import context
 from attnpin.records.threads import Setting
 
@@ -80,7 +80,8 @@ class _Watcher(TorchDispatchMode):
         if self.capturing and any(map(self._holds, given)) and _waits(func, args):
             self.involves_host = True
             raise _WouldWait
-        result = func(*args, **(kwargs or {}))
+        with DisableTorchFunction():
+            result = func(*args, **(kwargs or {}))
         self.involves_host |= self._copies(func, given + _tensors(result))
         return result
 

@@ -6,7 +6,8 @@ The caller must know that the function's path through its code depends on no sta
 and that no weight has moved.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from attnpin.compat.torch import (
+    DisableTorchFunction,
     TorchDispatchMode,
     dispatch_modes_open,
     is_collective,
@@ -56,11 +58,16 @@ def record(
         return function(), None
     if device.type == "cuda":
         return graphs.capture(function, device, beside)
+    with taping() as tape:
+        result = function()
+    return result, tape.replay(result)
+
+
+@contextmanager
+def taping() -> Iterator["_Tape"]:
     tape = _Tape(kernels())
     with Setting(context, core=_Core(tape)), _Reads(tape), tape:
-        result = function()
-    play = partial(_play, tape.calls, tape.kept, result)
-    return result, Replay(play, tape.bytes) if tape.whole else None
+        yield tape
 
 
 def _play(calls: list[Callable[[], object]], kept: list[Tensor], result: Tensor) -> Tensor:
@@ -82,6 +89,10 @@ class _Tape(TorchDispatchMode):
         self.constants: set[int] = set()  # the memory that every replay would fill alike
         self.whole = True
 
+    def replay(self, result: Tensor) -> Replay | None:
+        play = partial(_play, self.calls, self.kept, result)
+        return Replay(play, self.bytes) if self.whole else None
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # In inference mode these arrive whole, and `to` or `reshape` would pass for a view.
@@ -93,11 +104,9 @@ class _Tape(TorchDispatchMode):
             for x in _tensors(result) if self.whole else ():
                 self.own[id(x)] = x
             return result
-        core, context.core = context.core, None
-        try:
+        # A guard would take this for a call of the model's, if it came by a way that it can't see.
+        with Setting(context, core=None), DisableTorchFunction():
             result = func(*args, **kwargs)
-        finally:
-            context.core = core
         if self.whole:
             result = self._note(func, args, kwargs, result)
         return result

@@ -29,7 +29,7 @@ def set_for(device_type: str, chosen: str | None = None) -> str:
         return chosen
     if device_type not in DEFAULTS:
         raise ValueError(
-            f"attnpin has no invariant kernels for a tensor on {device_type}. "
+            f"attnpin has no invariant kernels for a tensor on {device_type!r}. "
             "Move it to a CPU or CUDA."
         )
     return DEFAULTS[device_type]

@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from attnpin.backends.registry import BACKENDS
 from attnpin.dispatch.api import attention, explain
+from attnpin.dispatch.variants import HEADS, VARIANTS, sequence
 from attnpin.parity.agreement import agreement
 from attnpin.parity.batching import thread_count
 from attnpin.records.errors import BackendError
 from attnpin.records.policy import Policy
 
-TOKENS, HEADS, KV_HEADS, WIDTH = 601, 4, 2, 64  # several tiles, the last one ragged
-PADDING, PAGE_SIZE = 37, 256
+WIDTH = 64
+_LAYOUT = ("key_mask", "kv_lens", "block_table", "cu_seqlens_q")
 
 SAME, DIFFERS, UNSUPPORTED, NOT_TRIED = "same", "differs", "unsupported", "not tried"
 PROCESS = "another process"
@@ -32,67 +32,26 @@ class Trial:
     """One sequence through one backend. Each method gives pairs of tensors that must be equal."""
 
     def __init__(self, backend: str, device: str, dtype: torch.dtype) -> None:
-        generator = torch.Generator().manual_seed(0)
-        # Whole numbers, scaled: a float generator's bits vary with the instruction set.
-        self.q, self.k, self.v = (
-            (torch.randint(-4000, 4000, (1, TOKENS, heads, WIDTH), generator=generator) / 2047)
-            .to(dtype)
-            .to(device)
-            for heads in (HEADS, KV_HEADS, KV_HEADS)
-        )
-        self.inputs = (self.q, self.k, self.v)
+        self.call = sequence(WIDTH, WIDTH, device, dtype)
+        self.inputs = self.call.q, self.call.k, self.call.v
         strict = Policy(backend, invariant=True)
         self.promised = explain(*self.inputs, causal=True, policy=strict).backend is not None
         self.backend, policy = backend, strict if self.promised else _lax(backend)
         self.attend = partial(attention, causal=True, policy=policy)
         self.alone = self.attend(*self.inputs)
 
-    def batch(self) -> Iterator[tuple[Tensor, Tensor]]:
-        crowd = [torch.cat([x.flip(1), x, x.roll(5, 1)]) for x in self.inputs]
-        yield self.attend(*crowd)[1:2], self.alone
-
-    def padding(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for sides in ((PADDING, 0), (0, PADDING)):
-            real = pad(torch.ones(1, TOKENS, dtype=torch.bool, device=self.q.device), sides)
-            out = self.attend(*(_padded(x, *sides) for x in self.inputs), key_mask=real)
-            yield out[real][None], self.alone
-
-    def packing(self) -> Iterator[tuple[Tensor, Tensor]]:
-        rows = [_padded(x, PADDING, 0)[0] for x in self.inputs]
-        out = self.attend(*rows, cu_seqlens_q=self._integers(0, PADDING, PADDING + TOKENS))
-        yield out[None, PADDING:], self.alone
-
-    def decoding(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for end in (70, 300, TOKENS):
-            yield self._rows(end - 1, end)
-
-    def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for start, end in ((0, 45), (45, 333), (333, TOKENS)):
-            yield self._rows(start, end)
-
-    def caches(self) -> Iterator[tuple[Tensor, Tensor]]:
-        q, used = self.q[:, -2:], self._integers(TOKENS)
-        k, v = (_padded(x, 0, 3 * PAGE_SIZE - TOKENS) for x in (self.k, self.v))
-        yield self.attend(q, k, v, kv_lens=used), self.alone[:, -2:]
-        k, v = (x[0].unflatten(0, (3, PAGE_SIZE)).flip(0) for x in (k, v))
-        table = self._integers(2, 1, 0)[None]
-        yield self.attend(q, k, v, kv_lens=used, block_table=table), self.alone[:, -2:]
-
-    def strides(self) -> Iterator[tuple[Tensor, Tensor]]:
-        heads_first = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in self.inputs]
-        yield self.attend(*heads_first), self.alone
-        yield self.attend(*(pad(x, (1, 0))[..., 1:] for x in self.inputs)), self.alone
+    def variants(self, line: str) -> Iterator[tuple[Tensor, Tensor]]:
+        for call, found, tokens in VARIANTS[line](self.call):
+            layout = {name: getattr(call, name) for name in _LAYOUT}
+            with torch.enable_grad():
+                out = self.attend(call.q, call.k, call.v, **layout)
+            yield out[found], self.alone[0, tokens]
 
     def threads(self) -> Iterator[tuple[Tensor, Tensor]]:
         for count in (1, 5):
             with thread_count(count):
                 out = self.attend(*self.inputs)
             yield out, self.alone
-
-    def gradient_mode(self) -> Iterator[tuple[Tensor, Tensor]]:
-        with torch.enable_grad():
-            out = self.attend(*(x.clone().requires_grad_() for x in self.inputs))
-        yield out, self.alone
 
     def gradients(self) -> Iterator[tuple[Tensor, Tensor]]:
         yield from zip(self._gradients(1), self._gradients(5), strict=True)
@@ -110,31 +69,17 @@ class Trial:
     def _gradients(self, threads: int) -> tuple[Tensor, ...]:
         leaves = [x.clone().requires_grad_() for x in self.inputs]
         with thread_count(threads), torch.enable_grad():
-            return torch.autograd.grad(self.attend(*leaves), leaves, self.q)
-
-    def _rows(self, start: int, end: int) -> tuple[Tensor, Tensor]:
-        out = self.attend(self.q[:, start:end], self.k[:, :end], self.v[:, :end])
-        return out, self.alone[:, start:end]
-
-    def _integers(self, *values: int) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=self.q.device)
+            return torch.autograd.grad(self.attend(*leaves), leaves, self.call.q)
 
 
 LINES: dict[str, Callable[[Trial], Iterable[tuple[Tensor, Tensor]]]] = {
-    "batch size and neighbours": Trial.batch,
-    "left or right padding": Trial.padding,
-    "packing": Trial.packing,
-    "decoding": Trial.decoding,
-    "chunked prefill": Trial.chunks,
-    "kind of cache": Trial.caches,
-    "strides and alignment": Trial.strides,
-    "gradient mode": Trial.gradient_mode,
+    **{line: partial(Trial.variants, line=line) for line in VARIANTS},
     "gradients at any thread count": Trial.gradients,
     "thread count": Trial.threads,
     "compilation": Trial.compilation,
 }
 # The lines for which flex compiles another kernel.
-_RECOMPILING = (Trial.batch, Trial.decoding, Trial.threads, Trial.compilation)
+_RECOMPILING = ("batch size and neighbours", "decoding", "thread count", "compilation")
 
 
 class BackendResult(NamedTuple):
@@ -163,7 +108,7 @@ def check_backends(
         lines = dict.fromkeys([*LINES, PROCESS], NOT_TRIED)
         results[backend] = BackendResult(trial.promised, lines)
         for line, pairs in LINES.items():
-            if pairs not in _RECOMPILING or time.monotonic() < deadline:
+            if line not in _RECOMPILING or time.monotonic() < deadline:
                 progress(f"{backend}: {line}")
                 lines[line] = _outcome(pairs(trial))
         if time.monotonic() < deadline:
@@ -189,10 +134,6 @@ def usable_backends(device: str, dtype: torch.dtype) -> list[str]:
 
 def _lax(backend: str) -> Policy:
     return Policy(backend, invariant=False)
-
-
-def _padded(x: Tensor, before: int, after: int) -> Tensor:
-    return pad(x, (0, 0, 0, 0, before, after), value=1.0)
 
 
 def _outcome(pairs: Iterable[tuple[Tensor, Tensor]]) -> str:

@@ -1,7 +1,8 @@
 """What a thread holds while a pass runs, and how an interrupted call gives it back."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -31,14 +32,35 @@ class Setting:
         vars(self.owner).update(self.before)
 
 
+class _Owed(PerThread):
+    steps: tuple[Callable[[], object], ...] = ()
+
+
+_owed = _Owed()
+
+
+@contextmanager
+def undone_by(step: Callable[[], object]) -> Iterator[None]:
+    """`step` ends the block. If an interrupt cuts it short, `interruptible` calls it again."""
+    _owed.steps += (step,)
+    try:
+        yield
+    finally:
+        step()
+        _owed.steps = tuple(other for other in _owed.steps if other is not step)
+
+
 def interruptible(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
     """Ctrl-C can land inside any `with` block's own entry or exit, which then leaves it open."""
     modes, gradients = mode_stacks(), torch.is_grad_enabled()
     autocast = [(device, torch.is_autocast_enabled(device)) for device in ("cpu", "cuda")]
     held = [(vars(each), vars(each).copy()) for each in _EVERY.values()]
+    owed = len(_owed.steps)
     try:
         return function(*args, **kwargs)
     except BaseException:
+        for step in reversed(_owed.steps[owed:]):
+            step()
         set_mode_stacks(*modes)
         torch.set_grad_enabled(gradients)
         for device, enabled in autocast:

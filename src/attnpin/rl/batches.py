@@ -56,9 +56,7 @@ class Loop:
         """The sequences. Past a row's end they hold anything."""
         self.processors, self.criteria, self.streamer = processors, criteria, streamer
         self.padding, self.picks_whole = padding, self.whole and not are_stock(processors)
-        slots, pages, width = self._first_sizes()
-        with borrowed(self.root, slots, pages) as self.steps:
-            self.steps.pages.widen(width)
+        with borrowed(self.root, *self._first_sizes()) as self.steps:
             while self.waiting or self.cohorts:
                 room = self.most_rows - sum(len(cohort.slots_R) for cohort in self.cohorts)
                 # A few large cohorts cost less than many small ones.

@@ -163,6 +163,27 @@ def test_a_rollout_function_of_ones_own_is_checked(tmp_path):
     train_exactly(trainer)
 
 
+def test_sampling_that_the_training_pass_could_not_follow_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"repetition_penalty=1\.5, .* off-policy"):
+        attach(grpo_trainer(tiny(), tmp_path, repetition_penalty=1.5))
+    with pytest.raises(ValueError, match="do_sample=False"):
+        attach(grpo_trainer(tiny(), tmp_path, generation_kwargs={"do_sample": False}))
+    with pytest.warns(UserWarning, match="experimental"):
+        own = grpo_trainer(tiny(), tmp_path, trainer_keywords={"rollout_func": print}, top_p=0.9)
+    with pytest.raises(ValueError, match="has a rollout_func and rules tokens out"):
+        attach(own)
+
+
+def test_stop_strings_end_completions(tmp_path):
+    stops = {"stop_strings": [f"w{n}" for n in range(50, 100)]}
+    trainer = attach(grpo_trainer(tiny(), tmp_path, generation_kwargs=stops))
+    batch = trainer._generate_and_score_completions([{"prompt": "w5 w6"}] * 4)
+    pairs = zip(batch["completion_ids"], batch["completion_mask"].bool(), strict=True)
+    rows = [ids[mask].tolist() for ids, mask in pairs]
+    assert any(50 <= row[-1] < 100 for row in rows)
+    assert not any(50 <= token < 100 for row in rows for token in row[:-1])
+
+
 def test_a_resumed_run_ends_with_the_same_weights(tmp_path):
     settings = {"max_steps": 3, "save_strategy": "steps", "save_steps": 1}
     expected = train_exactly(grpo_trainer(tiny(), tmp_path, LORA, **settings))

@@ -2,9 +2,11 @@ import contextlib
 from types import SimpleNamespace
 
 import pytest
+import requests
 import torch
 from support.engines import saved
 from support.isolation import isolated
+from support.models import VOCABULARY
 from support.serving import server
 from support.training import grpo_trainer, logged, train_exactly
 
@@ -45,6 +47,27 @@ def test_colocated(tmp_path, dtype, lora, changes):
 
 
 @isolated
+def test_float32_master_weights_all_move_at_trls_own_rate(tmp_path):
+    model = saved(tmp_path, dtype=torch.bfloat16).float()
+    before = model.lm_head.weight.clone()
+    with trainer_for(model, tmp_path, bf16=True, learning_rate=1e-6) as trainer:
+        train_exactly(trainer)
+    assert (model.lm_head.weight != before).float().mean() > 0.9
+
+
+@isolated
+def test_the_engine_gets_the_best_checkpoint_that_is_loaded_at_the_end(tmp_path):
+    with trainer_for(saved(tmp_path), tmp_path, LORA, per_device_eval_batch_size=4) as trainer:
+        trainer.args.save_strategy, trainer.args.save_steps = "steps", 1
+        train_exactly(trainer)
+        held_out = trainer.train_dataset.select(range(2))
+        trainer.evaluate(held_out)
+        trainer.state.best_model_checkpoint = str(tmp_path / "checkpoint-1")
+        trainer._load_best_model()
+        assert trainer.evaluate(held_out)["eval_attnpin/identical"] == 1
+
+
+@isolated
 def test_the_control_with_trls_own_merged_weights_fails(tmp_path):
     from attnpin.integrations.trl import attach
 
@@ -62,9 +85,9 @@ def test_pairings_that_cannot_match_are_refused_before_the_first_step(tmp_path):
     from attnpin.integrations.trl import attach
 
     model = saved(tmp_path, dtype=torch.bfloat16).float()
-    with trainer_for(model, tmp_path, bf16=True) as trainer:
+    with trainer_for(model, tmp_path) as trainer:
         generation = trainer.vllm_generation
-        with pytest.raises(ValueError, match=r"float32 weights under .* model_init_kwargs"):
+        with pytest.raises(ValueError, match=r"computes in torch.float32, .* bf16=True"):
             attach(trainer)
         generation.top_p = 0.5
         with pytest.raises(ValueError, match=r"top_p.*return_sampling_mask"):
@@ -97,7 +120,8 @@ def test_a_servers_communicator_gets_the_adapters_unmerged(tmp_path):
         sampler.generation = SimpleNamespace(mode="server", vllm_client=client)
         trainer.train()
     assert logged(trainer, "attnpin/identical") == [1, 1, 1]
-    assert [all("lora_" in name for name in names) for names in sent] == [False, True, True]
+    has_base = [any("lora_" not in x and x.endswith("weight") for x in names) for names in sent]
+    assert has_base == [True, False, False]
 
 
 @isolated
@@ -120,3 +144,9 @@ def test_a_server(tmp_path):
                 trainer_for(loaded(tmp_path), tmp_path, lora, **settings) as trainer,
             ):
                 train_exactly(trainer)
+        refused = {"can't say which": {"top_p": 0.5}, "presence_penalty": {"presence_penalty": 1}}
+        for words, edit in refused.items():
+            body = {"prompt": [5, 6], "max_tokens": 2, "logprobs": 0, "top_k": VOCABULARY} | edit
+            answer = requests.post(f"{url}/v1/completions", json=body)
+            assert answer.status_code == 400
+            assert words in answer.json()["error"]["message"]

@@ -5,8 +5,20 @@ import sys
 from importlib.metadata import entry_points
 
 import pytest
-from support.engines import SMALL, engine, generate, is_exact, params, prompts, saved, trainers
+import torch
+from support.engines import (
+    SMALL,
+    both_logprobs,
+    engine,
+    generate,
+    is_exact,
+    params,
+    prompts,
+    saved,
+    trainers,
+)
 from support.isolation import isolated
+from support.models import VOCABULARY
 
 import attnpin
 import attnpin_vllm
@@ -92,6 +104,18 @@ def test_requests_that_score_could_not_follow_are_refused_by_name(tmp_path):
             (output,) = generate(llm, prompts(3), params(**{name: value}, logprobs=None))
             assert len(output.outputs[0].token_ids) == 5
         assert is_exact(llm, model)
+
+
+@pytest.mark.slow
+@isolated
+def test_no_mask_comes_back_where_nothing_is_truncated(tmp_path):
+    model = trainers(tmp_path)
+    with engine(tmp_path, return_sampling_mask=True) as llm:
+        outputs = generate(llm, prompts(3), params(top_k=VOCABULARY))
+    mask = outputs[0].outputs[0].sampling_mask
+    assert mask is None or not any(mask.token_ids)
+    outputs[0].outputs[0].sampling_mask = None
+    assert torch.equal(*both_logprobs(model, outputs))
 
 
 @pytest.mark.slow

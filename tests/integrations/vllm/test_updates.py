@@ -1,8 +1,11 @@
 import copy
+from functools import partial
 
+import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from support.engines import engine, is_exact, loaded, params, prompts, saved, trainers
 from support.hybrids import hybrid
 from support.isolation import isolated
@@ -101,7 +104,12 @@ def test_a_vision_model_serves_text(tmp_path, family):
     model = attnpin.pin(auto.from_pretrained(tmp_path), INVARIANT)
     with engine(tmp_path) as llm:
         assert is_exact(llm, model)
-        update_weights(llm, model := with_lora(train(model)))
+        by_pattern = r".*language_model.*\.(q_proj|down_proj)"
+        update_weights(llm, model := with_lora(train(model), target_modules=by_pattern))
+        assert is_exact(llm, model)
+    model = with_lora(attnpin.pin(auto.from_pretrained(tmp_path), INVARIANT))
+    model.save_pretrained(adapter := str(tmp_path / "adapter"))
+    with engine(tmp_path, additional_config={"attnpin": {"adapter": adapter}}) as llm:
         assert is_exact(llm, model)
 
 
@@ -137,6 +145,9 @@ def test_a_bad_update_is_refused_and_changes_nothing(tmp_path):
         r"computes in torch\.bfloat16, and the engine in torch\.float32": pinned(
             dtype=torch.bfloat16
         ),
+        r"rms_norm_eps: 0\.1 in the trainer, 1e-06 in the engine": pinned(rms_norm_eps=0.1),
+        "hidden_act: gelu in the trainer, silu in the engine": pinned(hidden_act="gelu"),
+        "not plain LoRA": with_lora(tiny(), task_type="CAUSAL_LM", alora_invocation_tokens=[5]),
         "merged or disabled": with_lora(pinned()),
     }
     refused["merged or disabled"].merge_adapter()
@@ -144,14 +155,15 @@ def test_a_bad_update_is_refused_and_changes_nothing(tmp_path):
         for message, other in refused.items():
             with pytest.raises(ValueError, match=message):
                 update_weights(llm, train(other))
-        with torch.autocast("cpu"), pytest.raises(ValueError, match=r"float32 weights under"):
-            update_weights(llm, model)
+        mixed = pytest.raises(ValueError, match=r"bfloat16 weights under torch\.float16 autocast")
+        with torch.autocast("cpu", torch.float16), mixed:
+            update_weights(llm, pinned(dtype=torch.bfloat16))
         with pytest.raises(ValueError, match="the model has no adapter"):
             update_weights(llm, model, adapters_only=True)
+        with pytest.raises(ValueError, match=r"down_proj\.weight and 13 other tensors differ"):
+            update_weights(llm, with_lora(pinned(), init_lora_weights="pissa"), adapters_only=True)
         with pytest.raises(ValueError, match="bias is trained too"):
             update_weights(llm, with_lora(pinned("qwen2"), bias="all"), adapters_only=True)
-        with pytest.raises(ValueError, match=r"float64 in the update, which .* would round"):
-            load_weights(llm, [("model.norm.weight", torch.ones(72, dtype=torch.float64))])
         with pytest.raises(TypeError, match=r"engine is 'localhost:8000'; it must be a vllm\.LLM"):
             update_weights("localhost:8000", model)
         assert is_exact(llm, model)
@@ -160,6 +172,112 @@ def test_a_bad_update_is_refused_and_changes_nothing(tmp_path):
         llm.llm_engine.step()
         with pytest.raises(RuntimeError, match="running requests"):
             update_weights(llm, model)
+
+
+@isolated
+def test_an_engine_that_fails_its_proof_refuses_requests_until_one_succeeds(tmp_path):
+    model = trainers(tmp_path)
+    yarn = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
+    hooked = pinned()
+    hooked.model.norm.register_forward_hook(lambda module, args, out: out * 1.001)
+    with engine(tmp_path) as llm:
+        for other, cause in [(hooked, "look for hooks"), (pinned(rope_parameters=yarn), "yarn")]:
+            with pytest.raises(ValueError, match=f"(?s)logits differ from the trainer's.*{cause}"):
+                update_weights(llm, other)
+            with pytest.raises(ValueError, match="so it won't sample"):
+                is_exact(llm, model)
+            update_weights(llm, train(model))
+            assert is_exact(llm, model)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@isolated
+def test_float32_master_weights_under_autocast(tmp_path, family):
+    saved(tmp_path, family, torch.bfloat16)
+    model = attnpin.pin(loaded(tmp_path), INVARIANT)
+    with engine(tmp_path) as llm, torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        update_weights(llm, train(model))
+        assert is_exact(llm, model)
+        (held,) = llm.apply_model(lambda wrapper: wrapper.body.model.lm_head.weight.dtype)
+    assert held == torch.bfloat16
+
+
+@isolated
+def test_every_kind_of_lora_as_it_is_at_the_time(tmp_path):
+    base = trainers(tmp_path, "qwen3_moe")
+    kinds = [
+        {"target_modules": r".*\.1\..*\.(q|o)_proj", "rank_pattern": {"o_proj": 2}},
+        {"target_modules": ["q_proj"], "trainable_token_indices": list(range(2, 50))},
+        {"target_modules": [], "target_parameters": ["experts.down_proj", "experts.gate_up_proj"]},
+        {"target_modules": ["q_proj"], "use_dora": True},
+    ]
+    with engine(tmp_path) as llm:
+        for kind in kinds:
+            model = train(with_lora(copy.deepcopy(base), **kind))
+            assert not is_exact(llm, model)
+            update_weights(llm, model, adapters_only=True)
+            assert is_exact(llm, model)
+        with peft.helpers.rescale_adapter_scale(model, 0.5):
+            update_weights(llm, model, adapters_only=True)
+            assert is_exact(llm, model)
+        assert not is_exact(llm, model)
+
+
+@isolated
+def test_adapters_alone_bring_a_router_bias_that_has_moved(tmp_path):
+    model = with_lora(trainers(tmp_path, "deepseek_v3"), target_modules=["o_proj"])
+    with engine(tmp_path) as llm:
+        update_weights(llm, model)
+        for name, bias in model.named_buffers():
+            if name.endswith("correction_bias"):
+                bias.copy_(torch.linspace(-1, 1, len(bias)))
+        assert not is_exact(llm, model)
+        update_weights(llm, model, adapters_only=True)
+        assert is_exact(llm, model)
+
+
+@isolated
+def test_load_weights_takes_what_vllms_own_models_do(tmp_path):
+    """A checkpoint's names for each expert, and float32 master weights."""
+    model = trainers(tmp_path, "qwen3_moe", torch.bfloat16)
+    with engine(tmp_path) as llm:
+        train(model).save_pretrained(tmp_path / "later")
+        tensors = {k: x.float() for k, x in load_file(tmp_path / "later/model.safetensors").items()}
+        assert "model.layers.0.mlp.experts.5.up_proj.weight" in tensors
+        assert llm.apply_model(lambda x: x.load_weights(tensors.items())) == [
+            set(model.state_dict())
+        ]
+        assert is_exact(llm, model)
+
+
+@isolated
+def test_the_first_update_after_a_deep_sleep_runs_nothing_on_the_discarded_weights(tmp_path):
+    def discard(wrapper):
+        for weight in wrapper.parameters():
+            weight.data.fill_(torch.nan)
+        wrapper.served.weights.note_discarded()
+
+    model = with_lora(trainers(tmp_path))
+    with engine(tmp_path) as llm:
+        llm.apply_model(discard)
+        with pytest.raises(ValueError, match="Leave out adapters_only this once"):
+            update_weights(llm, model, adapters_only=True)
+        update_weights(llm, model)
+        assert is_exact(llm, model)
+
+
+@isolated
+def test_a_head_that_the_host_wraps_must_give_the_same_logits(tmp_path):
+    def wrap(wrapper, scale):
+        wrapper.compute_logits = lambda hidden: wrapper.served.logits(hidden) * scale
+
+    model = trainers(tmp_path)
+    with engine(tmp_path) as llm:
+        llm.apply_model(partial(wrap, scale=1))
+        assert is_exact(llm, model)
+        llm.apply_model(partial(wrap, scale=2))
+        with pytest.raises(attnpin.InvarianceError, match="wrapped the model's compute_logits"):
+            is_exact(llm, model)
 
 
 @pytest.mark.parametrize("left_out", ["model.norm.weight", "model.embed_tokens.weight"])

@@ -11,6 +11,7 @@ from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.kv_cache_interface import MambaSpec
 
+from attnpin.engine.step import Step
 from attnpin.hf.mixers import MixerStates
 from attnpin.integrations.vllm.attention import Backend, Builder
 
@@ -35,6 +36,17 @@ class StateBuilder(Builder):
     _cudagraph_support: ClassVar[AttentionCGSupport] = (
         AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
     )
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        most = self.vllm_config.scheduler_config.max_num_batched_tokens
+        self.boundaries = torch.zeros(most + 1, dtype=torch.int32, device=self.device)
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> Step:
+        """A dummy step's sequences all have page 0. None may share a state, so empty them."""
+        step = super().build(common_prefix_len, common_attn_metadata)
+        kept = self.boundaries[: len(step.boundaries)]
+        return step._replace(boundaries=kept.copy_(step.boundaries * step.pages_NP[:1, :1].any()))
 
 
 class StateBackend(Backend):

@@ -61,7 +61,6 @@ class Platform(CpuPlatform):
         cache.kv_cache_memory_bytes = cache.kv_cache_memory_bytes or _CACHE_BYTES
         vllm_config.scheduler_config.async_scheduling = False
         vllm_config.kernel_config.enable_jit_warmup = False
-        vllm_config.compilation_config.cudagraph_capture_sizes = []
         vllm_config.compilation_config.compile_sizes = []
 
     @classmethod
