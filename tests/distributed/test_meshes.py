@@ -1,9 +1,9 @@
-"""`parallelize` under real torchrun processes. What each scenario checks is in support.parallel."""
+"""`parallelize` under real torchrun processes. The scenarios are in support."""
 
 from operator import attrgetter
 
 import pytest
-from support import parallel, titan
+from support import faults, parallel, titan
 from support.meshes import Launch, on
 from support.models import FAMILIES
 from support.parallel import trains
@@ -44,6 +44,16 @@ FOUR = [
     on("tp2", parallel.copies_and_shares),
     on("dp2 tp2", parallel.disagreement_is_an_error),
     on("tp3", parallel.refuses),
+    on("dp2", faults.stays_sharded),
+    on("dp2", faults.has_no_rows),
+    on("dp2 tp2", faults.has_no_rows),
+    on("dp2", faults.one_rank_differs),
+    on("tp2", faults.one_rank_differs),
+    on("dp2", faults.samples_with_modules_outside_the_pass),
+    on("tp2", faults.refuses_prefix_tuning),
+    on("tp2", faults.replays_its_steps, family="llama"),
+    on("ep2", faults.replays_its_steps, family="qwen3_moe"),
+    on("cp2", faults.adds_gradients_in_buckets),
     on("tp4", parallel.moves_at_most_half_again),
 ]
 TWO, THREE = (

@@ -1,5 +1,7 @@
 """vLLM with the plug-in, beside `rollout`: python -m attnpin.bench.engine MODEL"""
 
+import json
+from functools import partial
 from typing import Annotated, Any
 
 import torch
@@ -9,6 +11,8 @@ from transformers import AutoModelForCausalLM
 import attnpin
 from attnpin.bench.timing import interleave
 from attnpin.bench.work import Run
+from attnpin.engine.proof import trainers_proof
+from attnpin.integrations.vllm.clients import client_for, update_weights
 from attnpin.integrations.vllm.starting import running_engine
 
 PROMPT_TOKENS, NEW_TOKENS = 16, 32
@@ -37,6 +41,16 @@ def samplers(llm: Any, model: Any, batch: int) -> dict[str, Run]:
     return {"vLLM": in_vllm, "rollout": in_rollout}
 
 
+def updates(llm: Any, model: Any) -> dict[str, Run]:
+    """A whole update, its proof alone, and a pass of a prompt's length."""
+    client, ids_1S = client_for(llm), torch.arange(1, PROMPT_TOKENS + 1, device=model.device)[None]
+    return {
+        "update": partial(update_weights, llm, model),
+        "proof": lambda: client.ask("prove", json.dumps(trainers_proof(model))),
+        "pass": torch.no_grad()(partial(model, ids_1S, use_cache=False)),
+    }
+
+
 def main(
     model: Annotated[str, typer.Argument()] = "HuggingFaceTB/SmolLM2-135M-Instruct",
     dtype: str = "bfloat16",
@@ -55,6 +69,8 @@ def main(
             each = (f"{name} {speeds[name]:.1f} (±{x.spread:.0%})" for name, x in timings.items())
             ratio = speeds["vLLM"] / speeds["rollout"]
             print(f"batch {batch:2}: {', '.join(each)}; ratio {ratio:.2f}")
+        timings = interleave(updates(llm, loaded), seconds)
+        print(", ".join(f"{name} {1e3 * x.median_s:.0f} ms" for name, x in timings.items()))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -37,6 +37,22 @@ class Client(Protocol):
 
     def reset_prefix_cache(self) -> None:
         """Fails if requests are running."""
+
+
+def send_update(
+    model: nn.Module, adapters_only: bool, connect: Callable[[], Client] | None
+) -> None:
+    """On every rank that shares the weights. One that has no engine to update can't `connect`."""
+    update = Update(model, adapters_only)
+    with peers_of(model).together():
+        try:
+            if connect is not None:
+                client = connect()
+                update.announce(client)
+                update.send(client)
+                update.prove(client)
+        finally:
+            update.skip_rest()
 
 
 class Update:

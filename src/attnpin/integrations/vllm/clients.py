@@ -3,13 +3,13 @@
 import json
 import urllib.error
 import urllib.request
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from attnpin.compat import vllm as internals
-from attnpin.distributed.agreement import peers_of
-from attnpin.engine.sending import Update
+from attnpin.engine.sending import send_update
 
 
 def update_weights(engine: Any, model: nn.Module, *, adapters_only: bool = False) -> None:
@@ -25,17 +25,13 @@ def update_weights(engine: Any, model: nn.Module, *, adapters_only: bool = False
         model: the trainer's model, bare or wrapped by PEFT, DDP, FSDP2 or `attnpin.compile`.
         adapters_only: send no base weights, because the engine has them already.
     """
-    update = Update(model, adapters_only)
-    with peers_of(model).together():
-        try:
-            if engine is not None:
-                client = client_for(engine)
-                client.describe()
-                update.announce(client)
-                update.send(client)
-                update.prove(client)
-        finally:
-            update.skip_rest()
+    send_update(model, adapters_only, None if engine is None else partial(_checked_client, engine))
+
+
+def _checked_client(engine: Any) -> "Client":
+    client = client_for(engine)
+    client.describe()
+    return client
 
 
 class Client:
