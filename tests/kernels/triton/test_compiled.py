@@ -20,7 +20,7 @@ from support.cases import FEATURES, STRIDES, Case, restrided
 
 from attnpin.dispatch.arguments import checked_call
 from attnpin.kernels.recurrent import Convolution, Division, Scan
-from attnpin.kernels.triton import attention, primitives, recurrent, tiles
+from attnpin.kernels.triton import attention, primitives, products, recurrent, tiles
 
 EVERY_TILE = os.environ.get("ATTNPIN_TEST_EVERY_TILE") == "1"
 HALF, FLOAT = torch.bfloat16, torch.float32
@@ -142,7 +142,7 @@ def test_every_product_tile_uses_the_same_instruction(arch, dtype, monkeypatch):
     with launches(arch) as seen:
         choices = tiles.product_tiles(x.device, dtype)
         for tile in choices if EVERY_TILE else (choices[0], choices[-1]):
-            monkeypatch.setattr(primitives, "product_tile", lambda *_, tile=tile: tile)
+            monkeypatch.setattr(products, "product_tile", lambda *_, tile=tile: tile)
             primitives.linear(x, x, x[0])
             if EVERY_TILE:
                 primitives.batched_matmul(x.T[None], x[None])

@@ -6,7 +6,7 @@ from support.ahead_of_time import launches, ptxas_complaints, registers_and_spil
 from support.cases import Case
 
 from attnpin.dispatch.arguments import checked_call
-from attnpin.kernels.triton import attention, primitives, tiles
+from attnpin.kernels.triton import attention, primitives, products, tiles
 
 SLOW, EXHAUSTIVE = pytest.mark.slow, pytest.mark.exhaustive
 # Bytes for each thread. dk/dv holds two accumulators, and a packed program loops over its turns.
@@ -50,7 +50,7 @@ def test_attention(layout):
 )
 def test_a_linear_layer_and_its_gradients(tile, monkeypatch):
     x = torch.empty(512, 512, dtype=torch.bfloat16, device="meta")
-    monkeypatch.setattr(primitives, "product_tile", lambda *_: tile)
+    monkeypatch.setattr(products, "product_tile", lambda *_: tile)
     with launches(90) as seen:
         primitives.linear(x, x, x[0])
         primitives.linear(x, x.T, None)

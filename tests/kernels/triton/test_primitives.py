@@ -8,7 +8,7 @@ import torch
 from support.guarantee import same_bits
 from torch.nn import functional
 
-from attnpin.kernels.triton import primitives, tiles
+from attnpin.kernels.triton import primitives, products, tiles
 
 each_dtype = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str
@@ -72,7 +72,7 @@ def test_every_tile_and_form_of_product_gives_the_same_bits(normal, dtype, capab
     ends = torch.tensor([3, 70], device=x.device)
     assert same_bits(primitives.grouped_matmul(x, both, ends), expected)
     for tile in tiles.product_tiles(x.device, dtype):
-        monkeypatch.setattr(primitives, "product_tile", lambda *_, tile=tile: tile)
+        monkeypatch.setattr(products, "product_tile", lambda *_, tile=tile: tile)
         assert same_bits(primitives.linear(x, weight, None), expected)
 
 

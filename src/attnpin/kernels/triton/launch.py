@@ -1,5 +1,6 @@
 """The one way in which our kernels are started, and what they know of the GPU."""
 
+import math
 from functools import cache
 from typing import Any
 
@@ -41,3 +42,7 @@ def launch(
     # between a masked and an unmasked loop. With fusion off, only an explicit `tl.fma` is fused.
     with torch.cuda.device(-1 if device.index is None else device.index):
         kernel[(programs,)](*arguments, enable_fp_fusion=False, sanitize_overflow=False, **options)
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
