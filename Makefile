@@ -9,8 +9,9 @@ PIP := $(BIN)/python -m pip install --quiet
 CORE := CMakeLists.txt pyproject.toml $(shell find csrc -type f)
 # Two test workers share the cores, so idle OpenMP threads must sleep rather than spin.
 PYTEST := OMP_WAIT_POLICY=passive PATH="$(BIN):$$PATH" $(BIN)/python -m pytest -n 2 --dist loadfile
+HOSTED := tests/integrations/vllm tests/integrations/trl
 
-.PHONY: setup parity test-fast test test-all sweep lint bench sanitize neon-check package-check gpu-check check-flash-signatures
+.PHONY: setup parity test-fast test test-all test-vllm sweep lint bench sanitize neon-check package-check gpu-check check-flash-signatures
 
 parity: $(VENV)/.core
 	@$(BIN)/attnpin parity $(MODEL) $(ARGS)
@@ -27,6 +28,12 @@ test-all: lint
 	$(PYTEST) $(ARGS)
 	$(BIN)/python scripts/sweep --jobs 2
 	$(BIN)/python scripts/versions.py
+	$(MAKE) test-vllm
+
+test-vllm: $(VENV)/.dev
+	$(PYTEST) $(HOSTED) $(ARGS)
+	$(PIP) --no-deps --upgrade --target build/vllm 'vllm==0.36.*'
+	PYTHONPATH=$(abspath build/vllm) $(PYTEST) $(HOSTED) $(ARGS)
 
 sweep: $(VENV)/.dev
 	$(BIN)/python scripts/sweep --jobs 2 $(ARGS)

@@ -34,14 +34,13 @@ def devices(backend):
 
 def overview():
     def row(backend):
-        types = [device.type for device in devices(backend)]
-        ran = ", ".join(DEVICE_WORDS[kind] for kind in types if kind in backend.run_on)
-        unrun = ", ".join(DEVICE_WORDS[kind] for kind in types if kind not in backend.run_on)
-        basis = backend.invariance.replace("probed", "by self-test")
-        return f"`{backend.name}`", backend.summary, basis, ran, unrun
+        return (
+            f"`{backend.name}`",
+            backend.summary,
+            backend.invariance.replace("probed", "by self-test"),
+        )
 
-    header = "Backend", "Kernel", "Invariant", "Has run on a real", "Has not yet run on a real"
-    return table(header, map(row, BACKENDS.values()))
+    return table(("Backend", "Kernel", "Invariant"), map(row, BACKENDS.values()))
 
 
 def features():
