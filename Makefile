@@ -32,7 +32,7 @@ test-all: lint
 
 test-vllm: $(VENV)/.dev
 	$(PYTEST) $(HOSTED) $(ARGS)
-	$(PIP) --no-deps --upgrade --target build/vllm 'vllm==0.36.*'
+	$(PIP) --no-deps --upgrade --target build/vllm 'vllm==0.36.*' 'meteorjson>=3.13,<4'
 	PYTHONPATH=$(abspath build/vllm) $(PYTEST) $(HOSTED) $(ARGS)
 
 sweep: $(VENV)/.dev

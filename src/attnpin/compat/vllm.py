@@ -30,8 +30,13 @@ def replace(owner: Any, name: str, new: Any) -> Any:
     return old
 
 
+def is_unset(setting: Any) -> bool:
+    """0.36 has a mark of its own for that."""
+    return setting is None or type(setting).__name__ == "_RuntimeDefault"
+
+
 def before_defaults(architecture: str, configure: Callable[[Any], None]) -> None:
-    """Have `configure` see an engine's configuration while what was left unset is still None."""
+    """Have `configure` see an engine's configuration before vLLM fills in what was left unset."""
     from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 
     class Hook(VerifyAndUpdateConfig):

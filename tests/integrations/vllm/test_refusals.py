@@ -87,6 +87,7 @@ def test_compiling_gets_the_options_that_keep_the_bits(tmp_path):
     from attnpin.integrations.transformers import EXACT_OPTIONS
 
     saved(tmp_path)
+    assert configured(tmp_path).compilation_config.mode == 0  # on a CPU, unless asked for
     compilation = configured(tmp_path, compilation_config={"mode": 3}).compilation_config
     assert compilation.backend == "inductor"
     assert EXACT_OPTIONS.items() <= compilation.inductor_compile_config.items()

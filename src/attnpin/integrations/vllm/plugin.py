@@ -48,7 +48,7 @@ def _choose_defaults(config: Any) -> None:
         config.cache_config.enable_prefix_caching = False
     if refusals.needs_no_compiler(config):
         compilation.mode = compilation.mode or CompilationMode.NONE
-        if compilation.cudagraph_mode is None:  # full graphs need no compiler
+        if internals.is_unset(compilation.cudagraph_mode):  # full graphs need no compiler
             compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
 
 

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
+from attnpin.compat.vllm import is_unset
+
 _CACHE_BYTES = 2 * 2**30  # vLLM would take most of the machine's memory
 _VARIABLES = {
     "VLLM_HOST_IP": "127.0.0.1",  # or vLLM finds an address by connecting to a public one
@@ -48,7 +50,7 @@ class Platform(CpuPlatform):
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
         from vllm.config import CompilationMode
 
-        if vllm_config.compilation_config.mode is None:  # compiling a real model takes minutes
+        if is_unset(vllm_config.compilation_config.mode):  # compiling a real model takes minutes
             vllm_config.compilation_config.mode = CompilationMode.NONE
 
     @classmethod
