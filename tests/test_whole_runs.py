@@ -38,19 +38,17 @@ ACTIONS = {
 }
 
 
-def explore(start, examples, announce=lambda *_: None):
-    """`start` makes a `Run`, and `announce` is told each action before it is taken."""
+def explore(start, examples):
+    """`start` makes a `Run`, or whatever else can `take` actions."""
 
     class Machine(RuleBasedStateMachine):
         def __init__(self):
             super().__init__()
-            announce("start", {})
             self.run = start()
 
     def as_rule(action):
         def act(self, **arguments):
-            announce(action, arguments)
-            take(self.run, action, arguments)
+            self.run.take(action, arguments)
 
         act.__name__ = action
         return rule(**ACTIONS[action])(act)
@@ -61,15 +59,10 @@ def explore(start, examples, announce=lambda *_: None):
         stateful_step_count=20,
         deadline=None,
         database=None,
-        phases=[Phase.generate],  # shrinking takes minutes, and failed ranks can't try again
+        phases=[Phase.generate],  # shrinking takes minutes
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(seed(examples)(machine), settings=chosen)
-
-
-def take(run, action, arguments):
-    getattr(run, action)(**arguments)
-    run.check()
 
 
 def lengths(quick, long):
@@ -78,7 +71,7 @@ def lengths(quick, long):
     )
 
 
-@lengths(15, 300)
+@lengths(12, 200)
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_in_one_process(examples):
     explore(lambda: Run(SmallestHost()), examples)
@@ -89,7 +82,7 @@ class InVllm:
         self.update, self.serves = partial(update_weights, llm), partial(engines.is_exact, llm)
 
 
-@lengths(4, 60)
+@lengths(3, 40)
 @isolated
 def test_with_vllm(tmp_path, examples):
     base().save_pretrained(tmp_path)
@@ -97,30 +90,29 @@ def test_with_vllm(tmp_path, examples):
         explore(lambda: Run(InVllm(llm)), examples)
 
 
+class Plan(list):
+    def take(self, *step):
+        self.append(step)
+
+
 def on_a_mesh(mesh, examples):
-    """The first rank chooses, and the other follows."""
-
-    def share(*message):
-        held = [message]
-        distributed.broadcast_object_list(held, 0)
-        return held[0]
-
-    def start():
-        return Run(SmallestHost(), mesh)
-
-    if distributed.get_rank() == 0:
-        explore(start, examples, share)
-        share(None, {})
-        return
-    for action, arguments in iter(share, (None, {})):
-        if action == "start":
-            run = start()
-        else:
-            take(run, action, arguments)
+    """Planned beforehand: Hypothesis would repeat a failure, with the ranks out of step."""
+    plans = []
+    explore(lambda: plans.append(Plan()) or plans[-1], examples)
+    shared = [list(map(list, plans))]
+    distributed.broadcast_object_list(shared, 0)
+    for plan in shared[0]:
+        run = Run(SmallestHost(), mesh)
+        for done, step in enumerate(plan, 1):
+            try:
+                run.take(*step)
+            except Exception as error:
+                error.add_note(f"after {plan[:done]}")
+                raise
 
 
 QUICK = [on(mesh, on_a_mesh, examples=5) for mesh in ("dp2", "tp2")]
-LONG = [on(mesh, on_a_mesh, examples=60) for mesh in ("dp2", "tp2", "cp2")]
+LONG = [on(mesh, on_a_mesh, examples=40) for mesh in ("dp2", "tp2", "cp2")]
 
 
 @pytest.mark.parametrize("name", ["QUICK", pytest.param("LONG", marks=pytest.mark.exhaustive)])

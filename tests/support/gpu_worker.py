@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from vllm.model_executor.layers.attention import attention
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu import cudagraph_utils, warmup
 from vllm.v1.worker.workspace import init_workspace_manager
@@ -31,7 +32,13 @@ class Graph:
 @contextmanager
 def _capture(graph, pool, stream):
     capturing = "transformers.utils.import_utils.is_cuda_stream_capturing"
-    with mock.patch(capturing, return_value=True), replay.taping() as tape:
+    # A GPU sees the kernels inside the operator that a compiled engine wraps its attention in.
+    opened = {"unified_attention_with_output": attention.unified_attention_with_output}
+    with (
+        mock.patch(capturing, return_value=True),
+        mock.patch.dict(vars(torch.ops.vllm), opened),
+        replay.taping() as tape,
+    ):
         yield
     graph.recorded = tape.replay(None)
     assert graph.recorded is not None, "the step waits for the device"

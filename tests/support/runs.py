@@ -68,7 +68,7 @@ class SmallestHost:
 
 
 class Run:
-    """Each public method is an action. One that is refused must be so by name."""
+    """Each public method but `take` is an action. One that is refused must be so by name."""
 
     def __init__(self, engine, mesh=None):
         self.stock, self.model = (
@@ -84,7 +84,11 @@ class Run:
         self.merged = self.replaced = False
         self.update_engine()
 
-    def check(self):
+    def take(self, action, arguments):
+        getattr(self, action)(**arguments)
+        self._check()
+
+    def _check(self):
         """Sampler and trainer agree, the gradients are the stock model's, and nothing is open."""
         drawn = [self._draw(self.model, self.mine)]
         scored = self._score(self.model, drawn[0])
@@ -123,12 +127,12 @@ class Run:
         if evaluates_first:
             self.evaluate(plainly=False)
         self.optimizer = self.optimizer or torch.optim.SGD(self.model.parameters(), 0.01)
-        attnpin.score(self.model, IDS).sum().backward()
+        attnpin.score(self.model, IDS).sum().neg().backward()
         if evaluates_between:
             self.evaluate(plainly=False)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        self._stock_logprobs(IDS).sum().backward()
+        self._stock_logprobs(IDS).sum().neg().backward()
         torch.optim.SGD(self.stock.parameters(), 0.01).step()
         self.stock.zero_grad()
         stepped = {name: whole(x) for name, x in self.model.state_dict().items()}
