@@ -13,7 +13,7 @@ class KernelSet(NamedTuple):
 # Each has the name of the backend that attends beside it.
 KERNEL_SETS = {
     "native": KernelSet("cpu", "attnpin.kernels.cpu", 1),
-    "triton": KernelSet("cuda", "attnpin.kernels.triton", 1),
+    "triton": KernelSet("cuda", "attnpin.kernels.triton", 2),
 }
 DEFAULTS = {"cpu": "native", "cuda": "triton"}
 

@@ -8,7 +8,7 @@ from support.conformance import PITFALLS, check_case
 from support.oracle import assert_accurate
 
 import attnpin
-from attnpin.kernels.triton import attention
+from attnpin.kernels.triton import plans
 
 
 def check(subject, case, **changes):
@@ -95,7 +95,7 @@ def test_a_group_of_more_heads_than_a_tile_has_rows(invariant):
 
 @pytest.mark.exhaustive
 def test_a_small_grid_serves_many_documents_and_many_empty_ones(invariant, monkeypatch):
-    monkeypatch.setattr(attention, "_SPARE_PROGRAMS", 2)
+    monkeypatch.setattr(plans, "_SPARE_PROGRAMS", 2)
     lengths = ((3, 3), (0, 2), (34, 36), (1, 1), (0, 0), (2, 5), (0, 3), *[(0, 0)] * 9)
     features = frozenset({"window", "lse"})
     check(invariant, Case("packed", lengths, features=features, window=(33, 0), training=True))

@@ -30,6 +30,8 @@ def decoding():
 def the_rest():
     call, out, lse = attend("padded", FEATURES)
     attention.backward(call, out, lse, out, lse)
+    long = out.new_ones(1, 2000, 1, 16)
+    attention.forward(checked_call(long[:, :1], long, long), invariant=True)
     x, integers = torch.ones(4, 4), torch.arange(4)
     primitives.grouped_matmul(x, x.expand(4, -1, -1), integers)
     primitives.grouped_outer(x, x, integers)

@@ -42,6 +42,15 @@ class Index(NamedTuple):
     live: Any  # [1], if packed: the number of sequences, less the empty ones at the end
 
 
+class Parts(NamedTuple):
+    """The softmaxes that a split launch leaves to be merged, with R rows in the order of lse's."""
+
+    counts_R: Any  # how many of its P slots each row has filled
+    tops_RP: Any
+    totals_RP: Any
+    outs_RPE: Any
+
+
 class Sizes(NamedTuple):
     batch: Any
     queries: Any  # Q, or T if packed
@@ -64,6 +73,7 @@ class Variant(NamedTuple):
     value_block: int
     query_tile: int
     key_tile: int
+    segment: int  # `SEGMENT`, or 0 where no row can see more keys than that
     packed: bool
     page_size: int  # 0 unless paged
     padded: bool  # keys are reached through the lookup
@@ -76,3 +86,6 @@ class Variant(NamedTuple):
 
 
 FAR = 2**30
+# The keys that share one running softmax; see `forward.attend`. Part of the numerics, and a
+# multiple of every key tile.
+SEGMENT = 1024
