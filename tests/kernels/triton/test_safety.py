@@ -43,7 +43,8 @@ def test_bad_indices_trip_an_assertion(interpreter, fault):
 
 
 @pytest.mark.parametrize("fault", BAD)
-def test_bad_indices_stay_in_bounds_even_without_the_assertion(interpreter, fault):
+def test_bad_indices_stay_in_bounds_even_without_the_assertion(interpreter, fault, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)  # rows may go unwritten
     with interpreted(assertions=False):  # it raises IndexError at a stray address
         assert attend(BAD[fault][1])["out"].isfinite().all()
 

@@ -11,6 +11,7 @@ import torch
 from support.ahead_of_time import launches
 from support.cases import FEATURES, LAYOUTS, Case
 from support.guarantee import LINES, Sample, Trial, same_bits
+from support.interpreter import interpreted
 from support.oracle import assert_accurate, results
 
 from attnpin.dispatch.arguments import checked_call
@@ -185,6 +186,41 @@ def test_a_zero_has_one_sign(invariant, tweak):
     assert not alone.any()
 
 
+@pytest.fixture
+def dirty_memory(monkeypatch):
+    def new_dirty(like, *shape, dtype=None):
+        fresh = like.new_ones(*shape, dtype=dtype)
+        return fresh * (torch.nan if fresh.is_floating_point() else 2**30)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", new_dirty)
+
+
+@pytest.mark.parametrize("boundaries", [[0], [0, 0], [0, 1, 1, 2, 2]], ids=str)
+@pytest.mark.parametrize("enough", [1, 512], ids=["whole", "split"])
+def test_tokens_after_the_last_sequence_see_no_key(
+    subject, tweak, dirty_memory, enough, boundaries
+):
+    tweak(SEGMENT=32, _ENOUGH_PROGRAMS=enough)
+    q, sinks = subject.normal(3, 18)[0], torch.arange(18.0, device=subject.device)
+    _, k, v = subject.normal(80, 1)
+    ends = subject.tensor(boundaries)
+    layout = {"cu_seqlens_q": ends, "cu_seqlens_k": 40 * ends}
+    out, lse = subject(q, k, v, sinks=sinks, return_lse=True, **layout)
+    assert out.isfinite().all()
+    assert not out[boundaries[-1] :].any()
+    assert (lse[:, boundaries[-1] :] == sinks[:, None]).all()
+
+
+def test_bad_boundaries_keep_a_split_launch_in_bounds(interpreter, tweak, dirty_memory, launched):
+    tweak(SEGMENT=32)
+    x, ends = torch.ones(40, 1, 16), torch.tensor([1, 2])
+    call = checked_call(x[:2], x, x, cu_seqlens_q=ends, cu_seqlens_k=torch.tensor([0, 40]))
+    with interpreted(assertions=False):  # it raises IndexError at a stray address
+        out, _ = attention.forward(call, invariant=True)
+    assert names(launched) == SPLIT
+    assert torch.equal(out[1], x[1])
+
+
 def paged_step(batch, capacity, heads=32, kv_heads=8):
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -212,6 +248,16 @@ def test_a_few_long_sequences_fill_a_gpu_in_bounded_memory(launched, batch, capa
     assert names(launched) == SPLIT
     assert 256 <= programs <= 1024
     assert sum(math.prod(x.shape) * 4 for x in parts[1:]) <= 32 << 20
+
+
+@pytest.mark.parametrize("batch", [1, 64])
+def test_a_packed_step_runs_no_kernel_of_torchs(batch):
+    call = paged_step(batch, 2**15)
+    with launches(90), torch.profiler.profile() as profile:
+        attention.forward(call, invariant=True)
+    operators = {event.name for event in profile.events()}
+    assert "aten::new_empty" in operators
+    assert operators <= {"aten::new_empty", "aten::empty"}
 
 
 @pytest.mark.parametrize(("batch", "capacity"), [(1, SEGMENT), (64, 2**15)])

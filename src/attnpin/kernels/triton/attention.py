@@ -63,9 +63,9 @@ def _terms(call: Call) -> Terms:
     return Terms(*scales, slopes, _table(call.mask), _table(call.bias))
 
 
-def _drops_queries(call: Call) -> bool:
-    """Whether some rows of the output may belong to no tile."""
-    return call.cu_seqlens_q is not None or (call.key_mask is not None and call.positional)
+def _skips_rows(plan: Plan) -> bool:
+    """Whether the forward pass's programs may leave rows unwritten."""
+    return plan.variant.padded_queries or not plan.sizes.batch
 
 
 def _launch(kernel: Any, plan: Plan, call: Call, *given: Any, splits: int = 1) -> None:
@@ -76,8 +76,8 @@ def _launch(kernel: Any, plan: Plan, call: Call, *given: Any, splits: int = 1) -
 
 def _forward_whole(call: Call, plan: Plan, index: Index, lse: Tensor) -> Rows:
     sinks = contiguous(call.sinks)
-    out = _allocate(call.q, aligned_width(call.v), zeroed=_drops_queries(call))
-    if _drops_queries(call):
+    out = _allocate(call.q, aligned_width(call.v), zeroed=_skips_rows(plan))
+    if _skips_rows(plan):
         lse = lse.fill_(-math.inf) if sinks is None else lse.copy_(sinks[:, None])
     qkv = map(_rows, (call.q, call.k, call.v))
     _launch(forward_kernel, plan, call, *qkv, out, lse, sinks, index)
@@ -89,7 +89,7 @@ def _forward_split(
 ) -> Rows:
     rows, out = lse.numel(), _allocate(call.q, aligned_width(call.v), zeroed=False)
     parts = Parts(
-        (lse.new_zeros if _drops_queries(call) else lse.new_empty)(rows, dtype=torch.int32),
+        (lse.new_zeros if _skips_rows(plan) else lse.new_empty)(rows, dtype=torch.int32),
         lse.new_empty(rows, slots),
         lse.new_empty(rows, slots),
         lse.new_empty(rows, slots, plan.variant.value_block),
@@ -97,7 +97,7 @@ def _forward_split(
     qkv = map(_rows, (call.q, call.k, call.v))
     _launch(split_kernel, plan, call, *qkv, parts, splits, slots, index, splits=splits)
     sizes = (rows, *lse.shape[-2:], slots)
-    arguments = (parts, out, lse, contiguous(call.sinks), *sizes, as_constants(plan.variant))
+    arguments = (parts, out, lse, contiguous(call.sinks), index, *sizes, as_constants(plan.variant))
     launch(merge_kernel, ceil_div(rows, MERGED_ROWS.value), lse.device, *arguments)
     return out
 
@@ -128,7 +128,8 @@ def backward(
     if call.block_table is not None:
         raise ValueError("Paged attention has no gradients. Gather the pages, or use no_grad().")
     q, k, v, d_out_rows = map(_rows, (call.q, call.k, call.v, d_out))
-    dq = _allocate(call.q, aligned_width(call.q), zeroed=_drops_queries(call))
+    drops_queries = call.cu_seqlens_q is not None or (call.key_mask is not None and call.positional)
+    dq = _allocate(call.q, aligned_width(call.q), zeroed=drops_queries)
     dk, dv = (
         _allocate(x, aligned_width(x), zeroed=call.layout != "dense") for x in (call.k, call.v)
     )

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from attnpin.kernels.triton.arithmetic import dot, finite_or_zero, sum_product_rows
 from attnpin.kernels.triton.geometry import keys_at, locate, query_tile, sweep, turns
+from attnpin.kernels.triton.index import packed_end
 from attnpin.kernels.triton.memory import (
     load_keys,
     load_tile,
@@ -103,6 +104,23 @@ def _forward(tensors, rows, route, place, index, terms, sizes, V: tl.constexpr):
     tl.store(lse + statistic_offsets(rows, place, sizes, V), lse_Q, rows.valid)
 
 
+@triton.jit
+def _fill_spare_tokens(out, lse, sinks_H, index, sizes, V: tl.constexpr):
+    """The programs share the tokens that follow the last packed sequence, which see no key.
+
+    Filling the results beforehand would take two more launches in each layer.
+    """
+    heads = sizes.kv_heads * sizes.group
+    for token in range(packed_end(index) + tl.program_id(0), sizes.queries, tl.num_programs(0)):
+        for first in range(0, heads, 16):
+            head_Q = (first + tl.arange(0, 16)).to(tl.int64)
+            valid_Q = head_Q < heads
+            out_QE, lse_Q = normalise(of_no_keys(16, V), sinks_H, head_Q % heads, V)
+            starts_Q = out.data + tl.cast(token, tl.int64) * out.token + head_Q * out.head
+            store_tile(starts_Q, out_QE, valid_Q, V.value_dim)
+            tl.store(lse + head_Q * sizes.queries + token, lse_Q, valid_Q)
+
+
 @triton.jit(do_not_specialize=Sizes._fields)
 def forward_kernel(
     q,
@@ -129,6 +147,8 @@ def forward_kernel(
     sizes = Sizes(
         batch, queries, keys, kv_heads, group, left, right, lookup_width, tiles, spare_tiles
     )
+    if V.packed:
+        _fill_spare_tokens(out, lse, sinks_H, index, sizes, V)
     for turn in tl.range(turns(index, sizes, V), disable_licm=True):
         place, tile = locate(turn, index, sizes, False, V)
         rows, first, last, filled = query_tile(tile, place, index, sizes, V)

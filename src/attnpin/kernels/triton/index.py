@@ -41,6 +41,13 @@ def load_span(spans, sequence):
 
 
 @triton.jit
+def packed_end(index):
+    """The tokens from here on belong to no sequence."""
+    last = load_span(index.spans, tl.maximum(tl.load(index.live) - 1, 0))
+    return last.first_query + last.queries
+
+
+@triton.jit
 def _clamp(value, low, high):
     return tl.minimum(tl.maximum(value, low), high).to(tl.int32)
 

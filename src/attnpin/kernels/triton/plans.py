@@ -171,7 +171,8 @@ def splits_and_slots(call: Call, plan: Plan) -> tuple[int, int]:
     variant, sizes = plan.variant, plan.sizes
     # Only past that many queries do staggered rows share a tile, and then not their segments.
     rows_disagree = variant.staggered and _longest_queries(call) > variant.key_tile
-    if not variant.segment or rows_disagree or _typical_rows(call) > _MOST_SPLIT_ROWS:
+    decodes = sizes.batch and _typical_rows(call) <= _MOST_SPLIT_ROWS
+    if not (decodes and variant.segment) or rows_disagree:
         return 1, 1
     rows = math.prod(call.q.shape[:-1])
     room = _SCRATCH_BYTES // max(4 * rows * (variant.value_block + 2), 1)

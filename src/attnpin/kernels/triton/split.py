@@ -11,6 +11,7 @@ import triton.language as tl
 
 from attnpin.kernels.triton.forward import attend
 from attnpin.kernels.triton.geometry import Place, locate, query_tile, sweep, turns
+from attnpin.kernels.triton.index import packed_end
 from attnpin.kernels.triton.memory import (
     load_tile,
     query_starts,
@@ -88,14 +89,13 @@ def split_kernel(
 
 
 @triton.jit(do_not_specialize=("rows", "heads", "queries", "slots"))
-def merge_kernel(parts, out, lse, sinks_H, rows, heads, queries, slots, V: tl.constexpr):
-    """Writes every row, so those that belong to no tile need only a count of zero.
-
-    Offsets fit in 32 bits, since the parts are few and the output is smaller still.
-    """
+def merge_kernel(parts, out, lse, sinks_H, index, rows, heads, queries, slots, V: tl.constexpr):
+    """Writes every row. Offsets fit in 32 bits, since the parts' size is bounded."""
     row_Q = tl.program_id(0) * MERGED_ROWS + tl.arange(0, MERGED_ROWS)
     valid_Q = row_Q < rows
-    count_Q = tl.load(parts.counts_R + row_Q, valid_Q, 0)
+    counted_Q = valid_Q & (row_Q % queries < packed_end(index)) if V.packed else valid_Q
+    # Bad boundaries may leave a count unwritten.
+    count_Q = tl.minimum(tl.load(parts.counts_R + row_Q, counted_Q, 0), slots)
     whole = of_no_keys(MERGED_ROWS, V)
     # Unrolled, so that several parts are on their way while one is merged.
     for slot in tl.range(tl.max(count_Q, 0), loop_unroll_factor=8):
