@@ -1,7 +1,7 @@
 """Qualify this machine's GPU: build attnpin, test every GPU backend, and measure the speed.
 
-Needs no network. Exit status: 0 if every step passed, 1 if any didn't, 2 if there is no GPU or no
-such step.
+Needs no network. Exit status: 0 if every check of correctness passed and no speed step failed, 1 if
+not, 2 if there is no GPU or no such step.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from reporting import Report
 from running import Result, Runner
-from steps import Stage, stages
+from steps import Stage, Step, stages
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
@@ -21,10 +21,10 @@ PYTHON = sys.executable
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="gpu_check", description=__doc__)
-    parser.add_argument("steps", nargs="*", help="run only these, such as model-speed")
+    parser.add_argument("steps", nargs="*", help="run only these: correctness, speed, or steps")
     parser.add_argument("--all", action="store_true", help="every test, not a sample")
     parser.add_argument("--output", type=Path, default=ROOT / "build" / "gpu-check")
-    parser.add_argument("--seconds", type=float, default=450, help="time limit (default: 450)")
+    parser.add_argument("--seconds", type=float, default=540, help="time limit (default: 540)")
     return parser.parse_args()
 
 
@@ -50,19 +50,25 @@ def build(runner: Runner) -> Result:
 
 
 def only(names: list[str], plan: list[Stage]) -> list[Stage]:
-    known = {step.name.replace(" ", "-"): step for stage in plan for step in stage.steps}
+    """A step that is named may take all the time. A phase keeps its stages and their shares."""
+    known: dict[str, list[Stage]] = {}
+    for stage in plan:
+        known.setdefault(stage.phase, []).append(stage)
+        known |= {x.name.replace(" ", "-"): [Stage(stage.phase, 1, [x])] for x in stage.steps}
     for name in names:
         if name not in known:
             raise LookupError(f"There is no step {name!r} here. Choose from {', '.join(known)}.")
-    return [Stage(1, [known[name]]) for name in dict.fromkeys(names)]
+    return [stage for name in dict.fromkeys(names) for stage in known[name]]
 
 
 def run(stage: Stage, runner: Runner, report: Report, seconds: float) -> None:
+    def take(step: Step) -> Result:
+        if step.lacks:
+            return Result(step.name, "skipped", 0.0, step.lacks, {})
+        return getattr(runner, step.kind)(step.name, step.arguments, stage.most * seconds)
+
     with ThreadPoolExecutor(len(stage.steps)) as pool:
-        running = [
-            pool.submit(getattr(runner, step.kind), step.name, step.arguments, stage.most * seconds)
-            for step in stage.steps
-        ]
+        running = [pool.submit(take, step) for step in stage.steps]
         try:
             for finished in as_completed(running):
                 report.add(finished.result())
@@ -83,16 +89,17 @@ def main() -> int:
     output.mkdir(parents=True, exist_ok=True)
     runner = Runner(ROOT, output, started + options.seconds)
     report = Report(output, started, partial=bool(options.steps))
-    report.expect(["build", "machine"])
+    report.expect(dict.fromkeys(["build", "machine"], "correctness"))
     report.add(build(runner))
     machine = runner.script("machine", [str(HERE / "machine.py")], limit=60)
-    plan = stages(machine.details.get("backends", ["triton"]), options.all)
+    found = machine.details
+    plan = stages(found.get("backends", ["triton"]), found.get("versions", {}), options.all)
     try:
         plan = only(options.steps, plan) if options.steps else plan
     except LookupError as error:
         print(error, file=sys.stderr)
         return 2
-    report.expect([step.name for stage in plan for step in stage.steps])
+    report.expect({step.name: stage.phase for stage in plan for step in stage.steps})
     report.add(machine)
     for stage in plan:
         run(stage, runner, report, options.seconds)

@@ -11,6 +11,9 @@ import torch
 
 import attnpin
 
+PACKAGES = ("attnpin", "torch", "triton", "transformers", "pytest-xdist")
+PACKAGES += ("vllm", "fla-core", "liger-kernel")  # peers
+
 
 def version(package: str) -> str:
     try:
@@ -25,7 +28,7 @@ def survey(device: str) -> dict[str, Any]:
     x = torch.zeros(1, 16, 2, 64, dtype=torch.bfloat16, device=device)
     rejected = {name: attnpin.explain(x, x, x, policy=name).rejected.get(name) for name in BACKENDS}
     gpu = torch.cuda.get_device_name(device) if x.is_cuda else "none"
-    packages = {name: version(name) for name in ("attnpin", "torch", "triton", "transformers")}
+    packages = {name: version(name) for name in PACKAGES}
     return {
         "versions": {"GPU": gpu, "Python": platform.python_version(), **packages},
         "backends": [name for name, reasons in rejected.items() if not reasons],

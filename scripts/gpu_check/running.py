@@ -7,12 +7,12 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from xml.etree import ElementTree
 
-Status = Literal["passed", "failed", "timed out", "unfinished"]
+Status = Literal["passed", "failed", "timed out", "skipped", "unfinished"]
 
 # How long an interrupted step gets to write down what it has found.
 GRACE_SECONDS = 10
@@ -30,6 +30,7 @@ class Runner:
     def __init__(self, root: Path, output: Path, deadline: float) -> None:
         self.root, self.output, self.deadline = root, output, deadline
         self.environment = os.environ | {"HF_HUB_OFFLINE": "1", "OMP_WAIT_POLICY": "passive"}
+        self.environment["ATTNPIN_VLLM"] = "0"  # as a peer, vLLM runs as it comes
         self.cancelled = threading.Event()
 
     def prepend_path(self, folder: Path) -> None:
@@ -44,19 +45,21 @@ class Runner:
         path.unlink(missing_ok=True)
         return path
 
-    def python(self, name: str, arguments: list[str], limit: float) -> Result:
+    def python(
+        self, name: str, arguments: list[str], limit: float, printed: Path | None = None
+    ) -> Result:
         started, log = time.monotonic(), self.fresh_file(name, ".log")
         if started >= self.deadline:
             return Result(name, "timed out", 0.0, "no time was left to start it", {})
         print(f"Starting: {name}\n", end="", flush=True)  # one write, as threads share it
-        with log.open("w") as stream:
+        with log.open("w") as stream, printed.open("w") if printed else nullcontext(stream) as out:
             process = subprocess.Popen(
                 [sys.executable, *arguments],
                 cwd=self.root,
                 env=self.environment,
                 stdin=subprocess.DEVNULL,
-                stdout=stream,
-                stderr=subprocess.STDOUT,
+                stdout=out,
+                stderr=stream,
                 start_new_session=True,
             )
         try:
@@ -80,6 +83,16 @@ class Runner:
         with suppress(OSError, ValueError):
             return result._replace(details=json.loads(path.read_text()))
         return result
+
+    def printer(self, name: str, arguments: list[str], limit: float) -> Result:
+        """For a command that prints JSON."""
+        path = self.fresh_file(name, ".json")
+        result = self.python(name, arguments, limit, printed=path)
+        try:
+            return result._replace(details={"printed": json.loads(path.read_text())})
+        except (OSError, ValueError):
+            silent = result._replace(status="failed", summary="it printed no JSON")
+            return silent if result.status == "passed" else result
 
     def pytest(self, name: str, arguments: list[str], limit: float) -> Result:
         path = self.fresh_file(name, ".xml")

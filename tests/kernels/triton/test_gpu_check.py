@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -9,10 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from attnpin.bench import gpu as speed
-from attnpin.bench import gpu_model, timing
+from attnpin.bench.gpu.__main__ import SUITES
 
 SCRIPT = Path(__file__).parents[3] / "scripts" / "gpu_check"
+VERSIONS = {"transformers": "5.27.1", "vllm": "0.35.0"}
 
 
 @pytest.fixture
@@ -49,54 +50,128 @@ def test_without_a_gpu_it_says_so(program, monkeypatch, capsys, tmp_path):
 
 @pytest.fixture
 def pretend(program, load, monkeypatch, tmp_path):
-    """Runs the program with steps that only note the report as they found it. One fails."""
-    found = {}
+    """Runs the program with steps that only note the report as they found it."""
+    found, given = {}, {}
 
     def step(runner, name, arguments, limit):
         found[name] = json.loads((tmp_path / "report.json").read_text())
-        details = {"backends": ["flex", "triton", "cudnn"]} if name == "machine" else {}
-        return load("running").Result(
-            name, "failed" if name == "parity" else "passed", 1, "", details
-        )
+        machine = {"backends": ["flex", "triton", "cudnn"], "versions": given["versions"]}
+        details = machine if name == "machine" else {}
+        return load("running").Result(name, given.get(name, "passed"), 1, "", details)
 
-    def run(*arguments):
+    def run(*arguments, statuses=(), versions=VERSIONS):
+        given.update(statuses, versions=versions)
         monkeypatch.setattr(sys, "argv", [*sys.argv, *arguments])
         return program.main(), found, json.loads((tmp_path / "report.json").read_text())
 
-    for kind in ("python", "script", "pytest"):
+    for kind in ("python", "script", "printer", "pytest"):
         monkeypatch.setattr(program.Runner, kind, step)
     monkeypatch.setattr(program, "missing_gpu", lambda: None)
     return run
 
 
 def test_a_failed_step_stops_nothing_and_the_report_grows_as_it_goes(pretend, capsys):
-    status, found, report = pretend()
+    status, found, report = pretend(statuses={"parity": "failed"})
     assert (status, report["qualified"]) == (1, False)
     assert "NOT qualified" in capsys.readouterr().out
-    order = ["parity", "model speed", "kernel speed", "recurrent kernels", "cudnn conformance"]
+    order = ["parity", "triton kernels", "vllm", "flex conformance", "dense speed", "kernel speed"]
     assert [name for name in found if name in order] == order
-    assert list(found)[-1] == "flex conformance"
-    midway = {step["name"]: step["status"] for step in found["kernel speed"]["steps"]}
+    assert list(found)[-1] == "tune"
+    midway = {step["name"]: step["status"] for step in found["vllm"]["steps"]}
     assert [midway[name] for name in order[:3]] == ["failed", "passed", "unfinished"]
     assert not any(report["qualified"] for report in found.values())
 
 
+@pytest.mark.parametrize(
+    ("name", "status", "qualified"),
+    [
+        ("experts speed", "timed out", True),
+        ("experts speed", "failed", False),
+        ("triton kernels", "timed out", False),
+    ],
+)
+def test_only_a_speed_may_go_unmeasured(pretend, capsys, name, status, qualified):
+    exit_status, _, report = pretend(statuses={name: status})
+    assert (exit_status, report["qualified"]) == (int(not qualified), qualified)
+    hint = f'ARGS="{name.replace(" ", "-")} --output'
+    assert (hint in capsys.readouterr().out) == (status == "timed out")
+
+
+def test_hybrids_are_skipped_where_they_cannot_be_pinned(pretend, capsys):
+    status, found, _ = pretend(versions={"transformers": "5.17.0"})
+    assert status == 0
+    assert "experts speed" in found
+    assert not any("hybrid" in name or "vllm" in name for name in found)
+    assert "needs transformers 5.27" in capsys.readouterr().out
+
+
 def test_a_step_runs_alone_and_qualifies_nothing(pretend):
-    status, found, report = pretend("model-speed")
-    assert (status, list(found)) == (0, ["build", "machine", "model speed"])
+    status, found, report = pretend("dense-speed")
+    assert (status, list(found)) == (0, ["build", "machine", "dense speed"])
     assert not report["qualified"]
+
+
+def test_a_phase_runs_alone(pretend):
+    _, found, _ = pretend("speed")
+    assert {"dense warm-up", "hybrid sampling", "tune"} <= set(found)
+    assert "parity" not in found
 
 
 def test_an_unknown_step_is_refused(pretend, capsys):
     assert pretend("sped")[0] == 2
-    assert "model-speed" in capsys.readouterr().err
+    assert "dense-speed" in capsys.readouterr().err
+
+
+def test_the_default_run_ends_within_ten_minutes(program, load):
+    assert program.arguments().seconds + load("running").GRACE_SECONDS < 570
+
+
+def all_steps(program):
+    stages = program.stages(["triton"], VERSIONS, False)
+    return {step.name: step for stage in stages for step in stage.steps}
 
 
 def test_its_suites_exist(program):
-    steps = [step for stage in program.stages(["triton"], False) for step in stage.steps]
-    paths = [word for step in steps for word in step.arguments if word.startswith("tests/")]
+    commands = [step.arguments for step in all_steps(program).values()]
+    words = [word.removeprefix("--ignore=") for command in commands for word in command]
+    paths = [word for word in words if word.startswith("tests/")]
     assert paths
     assert all((program.ROOT / path).exists() for path in paths)
+    assert {command[-1] for command in commands if "attnpin.bench.gpu" in command} == set(SUITES)
+
+
+@pytest.mark.exhaustive
+def test_the_kernels_step_collects_whatever_in_its_folder_uses_the_gpu(program):
+    command = [sys.executable, "-m", "pytest", "-q", "--collect-only", "-p", "no:cacheprovider"]
+    command += all_steps(program)["triton kernels"].arguments
+    done = subprocess.run(command, cwd=program.ROOT, capture_output=True, text=True, check=True)
+    files = {Path(line.partition("::")[0]).stem for line in done.stdout.split() if "::" in line}
+    assert {"test_segments", "test_recurrent", "test_primitives", "test_safety"} <= files
+    assert not {"test_compiled", "test_machine_code", "test_graphs", "test_gpu_check"} & files
+
+
+def test_what_a_step_wrote_before_it_hung_is_kept(runner, load, monkeypatch):
+    monkeypatch.setattr(load("running"), "GRACE_SECONDS", 0.1)
+    source = "import sys, pathlib, time; pathlib.Path(sys.argv[1]).write_text('{\"a\": 1}')"
+    path = runner.output / "hang.json"
+
+    def until_written(process, until):
+        while not (path.exists() and path.read_text()):
+            time.sleep(0.01)
+        return "timed out"
+
+    monkeypatch.setattr(runner, "_wait", until_written)
+    result = runner.script("hang", ["-c", source + "; time.sleep(600)"], limit=60)
+    assert (result.status, result.details) == ("timed out", {"a": 1})
+
+
+@pytest.mark.parametrize(
+    ("printed", "status", "details"), [("[1]", "passed", {"printed": [1]}), ("no", "failed", {})]
+)
+def test_a_commands_json_is_kept_apart_from_its_progress(runner, printed, status, details):
+    source = f"import sys; print('50%', file=sys.stderr); print('{printed}')"
+    result = runner.printer("tune", ["-c", source], limit=60)
+    assert (result.status, result.details) == (status, details)
 
 
 def test_a_step_that_hangs_is_ended(runner, load, monkeypatch):
@@ -130,29 +205,3 @@ def test_the_survey_lists_the_backends_that_can_run(load, device):
     found = load("machine").survey(device)
     assert {"triton", "reference"} <= set(found["backends"])
     assert all(found["unavailable"].values())
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::UserWarning")  # SDPA's, on a kernel that isn't there
-def test_every_benchmark_runs_and_agrees_with_its_peers(load, device, monkeypatch, tmp_path):
-    """The operators are the CPU's here, which are quicker than the interpreter."""
-    monkeypatch.setattr(timing, "_FEWEST_ROUNDS", 2)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 32, "head_dim": 16}
-    layers = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
-    monkeypatch.setattr(gpu_model, "SHAPE", sizes | layers)
-    rows = []
-    for benchmark in (*speed.BENCHMARKS, *gpu_model.BENCHMARKS):
-        sizes = tuple(min(size, 2) if size < 1000 else 9 for size in benchmark.sizes)
-        rows.append(speed.measure(benchmark._replace(sizes=sizes, calls=1), device, budget_s=0))
-    gpu_model.pinned_and_stock.cache_clear()
-    assert [row.get("error") for row in rows] == [None] * len(rows)
-    report = load("reporting").Report(tmp_path, 0.0, partial=True)
-    report.add(load("running").Result("speed", "passed", 1.0, "", {"benchmarks": rows}))
-    assert all(row["name"] in report.table() for row in rows)
-
-
-def test_a_wrong_result_gets_no_speed():
-    wrong = {speed.OURS: lambda: torch.zeros(3), "peer": lambda: torch.ones(3)}
-    row = speed.measure(speed.Benchmark("wrong", 0.5, lambda normal: wrong, ()), "cpu")
-    assert "away from peer" in row["error"]
-    assert "speed" not in row

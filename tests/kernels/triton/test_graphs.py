@@ -1,11 +1,14 @@
 """CUDA graphs: a captured call replays with new values, lengths and pages, and eager's bits."""
 
+from functools import partial
+
 import pytest
 import torch
 from support.cases import LAYOUTS, Case
 from support.guarantee import same_bits
 
 import attnpin
+from attnpin.kernels.triton.records import SEGMENT
 from attnpin.ops.norms import rms_norm
 from attnpin.ops.products import linear
 
@@ -55,6 +58,18 @@ def test_attention(layout):
             keywords["cu_seqlens_q"][-1:].sub_(1)
 
     assert_replays(step, change_inputs)
+
+
+@pytest.mark.parametrize("window", [(-1, 0), (2 * SEGMENT, 0)], ids=str)
+def test_a_split_step_replays_with_more_segments_than_it_was_captured_with(window):
+    lengths = ((1, 5 * SEGMENT), (1, 3 * SEGMENT + 7))
+    features = frozenset({"grouped", "window", "lse"})
+    case = Case("paged+packed", lengths, torch.bfloat16, 128, True, features, window, page_size=16)
+    q, k, v, keywords = case.build("cuda")
+    full = keywords["kv_lens"].clone()
+    keywords["kv_lens"].fill_(9)
+    step = partial(attnpin.attention, q, k, v, policy=POLICY, **keywords)
+    assert_replays(step, partial(keywords["kv_lens"].copy_, full))
 
 
 def test_the_invariant_operators():

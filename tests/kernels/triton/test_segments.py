@@ -146,6 +146,21 @@ def test_staggered_rows_count_segments_from_their_own_first_keys(invariant, twea
 
 
 @EXHAUSTIVE
+@pytest.mark.parametrize("left", [-1, 70])
+def test_bits_do_not_depend_on_a_tiles_height(invariant, tweak, left):
+    q, k, v = (x[None] for x in Trial(invariant, Sample(170, heads=(2, 1))).qkv)
+    table = tiles.attention_tiles(q.device, q.dtype, 16)
+
+    def attend(queries, height):
+        taller = {stage: tile._replace(queries=height) for stage, tile in table.items()}
+        tweak(SEGMENT=64, attention_tiles=lambda *_: taller)
+        return results(invariant, q[:, -queries:], k, v, window_size=(left, 0), return_lse=True)
+
+    for queries in (20, 70):  # split, and not
+        assert_same(attend(queries, 16), attend(queries, 64))
+
+
+@EXHAUSTIVE
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=str)
 def test_at_the_real_length(invariant, launched, capability):
     tokens = 2 * SEGMENT + 200

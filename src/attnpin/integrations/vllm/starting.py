@@ -9,7 +9,7 @@ from typing import Any
 
 from attnpin.integrations.vllm.clients import client_for
 
-_DEFAULTS = {
+DEFAULTS = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOGGING_LEVEL": "ERROR",
@@ -30,7 +30,7 @@ def check_installed() -> None:
 def running_engine(model: str, **settings: Any) -> Iterator[Any]:
     """A `vllm.LLM` that takes and gives token ids."""
     check_installed()
-    os.environ.update(_DEFAULTS | dict(os.environ), ATTNPIN_VLLM="1")
+    os.environ.update(DEFAULTS | dict(os.environ), ATTNPIN_VLLM="1")
     # vLLM applies this only once an engine is configured, and warns of much before that.
     logging.getLogger("vllm").setLevel(os.environ["VLLM_LOGGING_LEVEL"].upper())
     from vllm import LLM
