@@ -7,6 +7,7 @@ from functools import partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -212,9 +213,8 @@ def test_an_interrupted_suite_leaves_a_report_of_what_it_found(monkeypatch, tmp_
     with pytest.raises(KeyboardInterrupt):
         program.main(["kernels", str(tmp_path / "found")], "cpu")
     monkeypatch.syspath_prepend(Path(__file__).parents[3] / "scripts" / "gpu_check")
-    for name in ("reporting", "running", "steps"):
-        monkeypatch.delitem(sys.modules, name, raising=False)
-    from reporting import Report, Result
+    with mock.patch.dict(sys.modules):
+        from reporting import Report, Result
 
     details = json.loads((tmp_path / "found").read_text())
     Report(tmp_path, 0.0, partial=True).add(Result("speed", "timed out", 1.0, "", details))

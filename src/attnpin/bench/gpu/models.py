@@ -40,7 +40,7 @@ from attnpin.hf.arguments import cache_in
 from attnpin.hf.precision import float32_head
 
 EAGER, COMPILED = "stock, eager", "stock, compiled"
-# Rounding sends some tokens to other experts, and unrelated results are 1.4 apart.
+# Rounding alone puts narrow models of these depths up to 0.11 apart. Unrelated results are 1.4.
 TOLERANCE = 0.25
 _PREFILL_TOKENS = 16384
 _STEPS_TO_RECORD = 3

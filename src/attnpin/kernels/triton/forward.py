@@ -24,7 +24,7 @@ from attnpin.kernels.triton.softmax import Softmax, choose, decay, merge, normal
 def _close_segments(closed, running, tile, queries, route, sizes, V: tl.constexpr):
     """Each staggered row whose next segment starts at `tile` adds its last to those closed."""
     TILES: tl.constexpr = V.segment // V.key_tile
-    phase = tl.to_tensor(tile) % TILES
+    phase = tl.cast(tile, tl.int32) % TILES
     # The rows start whole tiles apart, the last of them at `clear_from`.
     if tile >= TILES and phase <= route.clear_from:
         start_Q = (tl.maximum(queries.position - sizes.left, 0) - route.first) // V.key_tile
