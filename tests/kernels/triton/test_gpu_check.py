@@ -150,6 +150,15 @@ def test_the_kernels_step_collects_whatever_in_its_folder_uses_the_gpu(program):
     assert not {"test_compiled", "test_machine_code", "test_graphs", "test_gpu_check"} & files
 
 
+@pytest.mark.slow
+def test_a_file_may_say_that_all_its_tests_use_the_gpu(runner, tmp_path):
+    runner.prepend_path(SCRIPT.parent)
+    (tmp_path / "test_here.py").write_text("DEVICE = 'cuda'\ndef test_a(): pass")
+    (tmp_path / "test_elsewhere.py").write_text("def test_b(): assert 0")
+    result = runner.pytest("suite", [".", "-p", "gpu_check.on_gpu"], limit=60)
+    assert result.summary == "1 passed, 0 failed, 0 skipped"
+
+
 def test_what_a_step_wrote_before_it_hung_is_kept(runner, load, monkeypatch):
     monkeypatch.setattr(load("running"), "GRACE_SECONDS", 0.1)
     source = "import sys, pathlib, time; pathlib.Path(sys.argv[1]).write_text('{\"a\": 1}')"

@@ -42,10 +42,9 @@ def main(arguments: list[str], device: str = "cuda") -> int:
             measure(benchmark, device, rows[-1], partial(_save, Path(file[0]), rows))
         else:
             warm_up(benchmark, device)
+    errors = [row["error"] for row in rows if "error" in row]
     # The sizes are for an H100, and a smaller GPU is none the worse for not holding them.
-    return int(
-        any(not row["error"].startswith("OutOfMemoryError") for row in rows if "error" in row)
-    )
+    return int(any(not error.startswith("OutOfMemoryError") for error in errors))
 
 
 if __name__ == "__main__":
