@@ -51,7 +51,7 @@ def launches(arch):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(JITFunction, "run", run)
-        patch.setattr(launch, "capability", lambda device: divmod(arch, 10))
+        patch.setattr(launch, "gpu", lambda device: launch.Gpu("compiler", divmod(arch, 10), 132))
         yield seen
 
 

@@ -27,14 +27,18 @@ def install(folder):
     driver = nvidia.CudaDriver()
     driver.get_current_device = lambda: 0
     driver.get_current_stream = lambda device: STREAM
-    driver.get_device_capability = launch.capability = lambda device: (9, 0)
+    driver.get_device_capability = lambda device: (9, 0)
+    launch.gpu = lambda device: launch.Gpu("mock", (9, 0), 132)
     triton.runtime.driver.set_active(driver)
     names, stock_run = [], JITFunction.run
 
     def run(kernel, *arguments, grid, warmup, **named):
         compiled = stock_run(kernel, *arguments, grid=grid, warmup=True, **named)
         declared = re.search(r"\.entry \w+\((.*?)\)", compiled.asm["ptx"], re.DOTALL)[1]
-        widths = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", declared)]
+        parameters = re.findall(
+            r"\.param (?:\.align \d+ )?\.[a-z](\d+) .*?(?:\[(\d+)\])?,?\n", declared
+        )
+        widths = [int(bits) // 8 * int(count or 1) for bits, count in parameters]
         given = dict(zip(kernel.arg_names, arguments, strict=False)) | named
         kinds = compiled.src.signature
         expected = [raw for name in kinds for raw in _encoded(kinds[name], given[name])]
@@ -65,12 +69,23 @@ def _built(folder):
     return ctypes.CDLL(str(library))
 
 
+def _descriptor(value):
+    """What the mock makes a tensor map of, innermost axis first, then the shape and the strides."""
+    steps = [stride * value.base.element_size() for stride in value.strides[-2::-1]]
+    words = [value.base.data_ptr(), 0, *value.shape[::-1], *steps]
+    tensor_map = struct.pack(f"{len(words)}Q", *words).ljust(128, b"\0")
+    shape = [struct.pack("i", size) for size in value.shape]
+    return [tensor_map, *shape, *(struct.pack("q", stride) for stride in value.strides)]
+
+
 def _encoded(kind, value):
     if isinstance(kind, tuple):
         return [raw for pair in zip(kind, value, strict=True) for raw in _encoded(*pair)]
     if kind == "constexpr":
         assert not isinstance(value, torch.Tensor)
         return []
+    if kind.startswith("tensordesc"):
+        return _descriptor(value)
     if kind.startswith("*"):
         return [struct.pack("Q", value.data_ptr())]
     return [struct.pack(_FORMATS[kind], value)]

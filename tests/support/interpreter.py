@@ -20,6 +20,7 @@ from triton.runtime import interpreter
 from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from attnpin.kernels.triton import launch
 
@@ -67,6 +68,8 @@ def _extents(arguments):
     for argument in arguments:
         if isinstance(argument, tuple):
             yield from _extents(argument)
+        elif isinstance(argument, TensorDescriptor):
+            yield from _extents([argument.base])
         elif isinstance(argument, torch.Tensor) and argument.numel():
             steps = zip(argument.shape, argument.stride(), strict=True)
             last = sum((size - 1) * stride for size, stride in steps)
@@ -77,7 +80,8 @@ def _bounded(access, mask_position, extents):
     """`access`, refusing any address that lies in none of the launch's tensors."""
 
     def checked(builder, pointers, *rest, **named):
-        mask = rest[mask_position].data.astype(bool)  # a broadcast comparison comes as integers
+        # A broadcast comparison comes as integers, and a descriptor's mask as a bare array.
+        mask = np.asarray(rest[mask_position].data).astype(bool)
         touched = pointers.data[np.broadcast_to(mask, pointers.data.shape)]
         if touched.size:
             low, high = int(touched.min()), int(touched.max())
@@ -142,5 +146,6 @@ def interpreted(capability=(9, 0), assertions=True):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(JITFunction, "run", run)
-        patch.setattr(launch, "capability", lambda device: capability)
+        # So few multiprocessors that small products take large tiles, and several each.
+        patch.setattr(launch, "gpu", lambda device: launch.Gpu("interpreter", capability, 3))
         yield

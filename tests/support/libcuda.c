@@ -25,6 +25,23 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute which, CUdevicep
   return CUDA_SUCCESS;
 }
 
+// Refuses what the driver's manual forbids, for 16-bit elements. The second word stays zero, since
+// Triton may clear a bit there.
+CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank,
+                                void *address, const cuuint64_t *shape, const cuuint64_t *strides,
+                                const cuuint32_t *box, const cuuint32_t *steps,
+                                CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  int refused = (size_t)address % 16 || box[0] % 8 || (swizzle && 2 * box[0] > 16u << swizzle);
+  *map = (CUtensorMap){{(cuuint64_t)address}};
+  for (unsigned axis = 0; axis < rank; axis++) {
+    refused |= !shape[axis] || !box[axis] || box[axis] > 256 || (axis && strides[axis - 1] % 16);
+    map->opaque[2 + axis] = shape[axis];
+    if (axis) map->opaque[1 + rank + axis] = strides[axis - 1];
+  }
+  return refused ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+}
+
 #define GIVES(out, value) { *out = value; return CUDA_SUCCESS; }
 #define SUCCEEDS { return CUDA_SUCCESS; }
 #define UNEXPECTED { return CUDA_ERROR_NOT_SUPPORTED; }

@@ -39,12 +39,27 @@ def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(x if weight_NK.requires_grad else None, weight_NK)
 
 
+def _is_for_cublas(x: Tensor) -> bool:
+    """In float32 it would follow torch's TF32 switch."""
+    return x.is_cuda and x.dtype != torch.float32
+
+
+def _weight_gradient(grad_RN: Tensor, x_RK: Tensor) -> Tensor:
+    """A sum over the batch need only repeat, which cuBLAS's does, and it may split a long one.
+
+    The input's gradient stays ours, so that a row's does not depend on the other rows.
+    """
+    if _is_for_cublas(grad_RN):
+        return _torch_outer(grad_RN, x_RK)
+    return _linear(grad_RN.t(), x_RK.t(), None)
+
+
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight_NK = ctx.saved_tensors
     needs = ctx.needs_input_grad
     return (
         _linear(grad, weight_NK.t(), None) if needs[0] else None,
-        _linear(_as_rows(grad).t(), _as_rows(x).t(), None) if needs[1] else None,
+        _weight_gradient(_as_rows(grad), _as_rows(x)) if needs[1] else None,
         column_sum(grad) if len(needs) > 2 and needs[2] else None,
     )
 
@@ -72,6 +87,13 @@ _linear = operator(
     lambda x, weight, bias: x.new_empty((*x.shape[:-1], weight.shape[0])),
     _save_linear,
     _linear_backward,
+)
+# As an operator, since Inductor would pad or replace a bare `mm` as its timer says. `out` keeps
+# autocast away.
+_torch_outer = operator(
+    "torch_outer(Tensor a, Tensor b) -> Tensor",
+    lambda a, b: torch.mm(a.t(), b, out=a.new_empty(a.shape[1], b.shape[1])),
+    lambda a, b: a.new_empty((a.shape[1], b.shape[1])),
 )
 _repeat = operator(
     "repeat_rows(Tensor row, SymInt count) -> Tensor",

@@ -17,10 +17,12 @@ from support.ahead_of_time import (
     registers_and_spills,
 )
 from support.cases import FEATURES, STRIDES, Case, restrided
+from support.tiles import attention_tile, product_table, product_tile
 
 from attnpin.dispatch.arguments import checked_call
 from attnpin.kernels.recurrent import Convolution, Division, Scan
-from attnpin.kernels.triton import attention, primitives, products, recurrent, tiles
+from attnpin.kernels.triton import attention, primitives, recurrent, tiles
+from attnpin.kernels.triton import launch as launching
 
 EVERY_TILE = os.environ.get("ATTNPIN_TEST_EVERY_TILE") == "1"
 HALF, FLOAT = torch.bfloat16, torch.float32
@@ -137,21 +139,59 @@ def product_variants():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("arch", "dtype"), list(product_variants()), ids=str)
-def test_every_product_tile_uses_the_same_instruction(arch, dtype, monkeypatch):
-    x = torch.empty(512, 512, dtype=dtype, device="meta")
-    with launches(arch) as seen:
-        choices = tiles.product_tiles(x.device, dtype)
-        for tile in choices if EVERY_TILE else (choices[0], choices[-1]):
-            monkeypatch.setattr(products, "product_tile", lambda *_, tile=tile: tile)
-            primitives.linear(x, x, x[0])
-            if EVERY_TILE:
-                primitives.batched_matmul(x.T[None], x[None])
-                primitives.batched_matmul(x[None, :, 1:], x[None, 1:, ::3])
-    kernels = [launch.compile() for launch in seen]
+def test_every_default_product_tile_uses_the_same_instruction(arch, dtype):
+    defaults = product_table(divmod(arch, 10), dtype).defaults
+    sample = defaults if EVERY_TILE else (defaults[0], defaults[-1])
+    kernels = [kernel for tile in sample for kernel in compiled_products(arch, dtype, tile)]
     for kernel in kernels:
         assert_fits_and_has_one_order(kernel, arch)
     assert_one_matrix_instruction(kernels, arch, dtype)
     assert registers_and_spills(kernels[0])[1] == 0
+
+
+def compiled_products(arch, dtype, tile):
+    x, ends = torch.empty(512, 512, dtype=dtype, device="meta"), torch.empty(1, device="meta").int()
+    with launches(arch) as seen, product_tile(tile):
+        primitives.linear(x, x, x[0])
+        if EVERY_TILE:
+            primitives.grouped_matmul(x, x[None], ends)
+            primitives.batched_matmul(x.T[None], x[None])
+            primitives.batched_matmul(x[None, :, 1:], x[None, 1:, ::3])
+    return [launch.compile() for launch in seen if "plan" not in launch.name]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("arch", "dtype"), list(product_variants()), ids=str)
+def test_the_product_tiles_that_only_tuning_chooses(arch, dtype):
+    for tile in product_table(divmod(arch, 10), dtype).others:
+        for kernel in compiled_products(arch, dtype, tile):
+            assert_fits_and_has_one_order(kernel, arch)
+            assert set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])) <= {"2"}
+
+
+def tuned_attention_variants():
+    if EVERY_TILE:
+        return [*product(SHARED_MEMORY, [HALF], (64, 128, 256)), *product([89], [FLOAT], (64, 128))]
+    return [(90, HALF, 128)]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("arch", "dtype", "head_dim"), list(tuned_attention_variants()), ids=str)
+def test_the_attention_tiles_that_only_tuning_chooses(arch, dtype, head_dim):
+    """With a lookup, which `tune` doesn't try in every pass, and which needs more memory."""
+    q, k, v, keywords = causal(head_dim, dtype, "padded").build("meta")
+    call = checked_call(q, k, v, **keywords)
+    with launches(arch) as seen:
+        for stage, choices in tiles.choices(launching.gpu(q.device), dtype, head_dim).items():
+            for tile in choices.tiles:
+                with attention_tile(q.device, dtype, head_dim, stage, tile):
+                    attention.forward(call._replace(q=q[:, :1]), True)
+                    out, lse = attention.forward(call, True)
+                    attention.backward(call, out, lse, out, lse)
+    kernels = [launch.compile() for launch in seen if launch.name != "index_kernel"]
+    for kernel in kernels:
+        assert_fits_and_has_one_order(kernel, arch)
+    assert_one_matrix_instruction([x for x in kernels if x.name == "forward_kernel"], arch, dtype)
 
 
 # Triton turns an integer argument of 1 into a constant, which has other methods than a tensor.

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.cases import FEATURES, Case
+from support.tiles import product_table, product_tile
 
 from attnpin.dispatch.arguments import checked_call
 from attnpin.kernels.recurrent import Convolution, Division, Scan
@@ -25,6 +26,13 @@ def decoding():
     attend("paged+packed", ["grouped"])
     x = torch.ones(3, 16, dtype=torch.bfloat16)
     primitives.linear(primitives.norm(x, x[0], None, 1e-5, False, 0.0, x.dtype), x, None)
+
+
+def many_rows():
+    x, ends = torch.ones(300, 64, dtype=torch.bfloat16), torch.tensor([5, 300])
+    with product_tile(product_table((9, 0), x.dtype).defaults[0]):
+        primitives.linear(x, x[:72], None)
+        primitives.grouped_matmul(x, x[:128].view(2, 64, 64), ends)
 
 
 def the_rest():
@@ -45,6 +53,7 @@ def the_rest():
 
 
 DECODING = {"index", "forward", "norm", "matmul"}
+MANY_ROWS = {"persistent_matmul", "plan_groups", "persistent_grouped"}
 
 
 def every_kernel():
@@ -59,11 +68,12 @@ def every_kernel():
     [pytest.param(False, marks=pytest.mark.slow), pytest.param(True, marks=pytest.mark.exhaustive)],
 )
 def test_the_driver_gets_what_each_kernel_declares(whole, tmp_path):
-    command = [sys.executable, "-P", __file__, tmp_path, "decoding", *["the_rest"] * whole]
+    command = [sys.executable, "-P", __file__, tmp_path, "decoding", "many_rows"]
+    command += ["the_rest"] * whole
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run(command, env=variables, stdout=subprocess.PIPE, text=True, check=True)
     launched = {name.removesuffix("_kernel") for name in done.stdout.split()}
-    assert launched == (every_kernel() if whole else DECODING)
+    assert launched == (every_kernel() if whole else DECODING | MANY_ROWS)
 
 
 if __name__ == "__main__":

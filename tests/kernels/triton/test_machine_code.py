@@ -4,14 +4,16 @@ import pytest
 import torch
 from support.ahead_of_time import launches, ptxas_complaints, registers_and_spills
 from support.cases import Case
+from support.tiles import product_table, product_tile
 
 from attnpin.dispatch.arguments import checked_call
-from attnpin.kernels.triton import attention, primitives, products, tiles
+from attnpin.kernels.triton import attention, primitives
 
 SLOW, EXHAUSTIVE = pytest.mark.slow, pytest.mark.exhaustive
 # Bytes for each thread. dk/dv holds two accumulators, and a packed program loops over its turns.
 SPILLS = {"key_gradient_kernel": 128}
 PACKED_SPILLS = SPILLS | {"forward_kernel": 32, "query_gradient_kernel": 72}
+GROUP_KERNELS = ("plan_groups_kernel", "check_ends_kernel")
 
 
 def assert_clean(seen, spills=SPILLS):
@@ -19,7 +21,9 @@ def assert_clean(seen, spills=SPILLS):
     assert kernels
     found = [(k.name, ptxas_complaints(k), registers_and_spills(k)[1]) for k in kernels]
     assert all(not said and size <= spills.get(name, 0) for name, said, size in found), str(found)
-    assert all("cp.async.cg.shared.global" in kernel.asm["ptx"] for kernel in kernels)
+    for kernel in kernels:
+        loads = "cp.async.bulk.tensor" if "persistent" in kernel.name else "cp.async.cg.shared"
+        assert loads in kernel.asm["ptx"], kernel.name
 
 
 @pytest.mark.parametrize(
@@ -41,18 +45,22 @@ def test_attention(layout):
     assert_clean(seen, PACKED_SPILLS if "packed" in layout else SPILLS)
 
 
-@pytest.mark.parametrize(
-    "tile",
-    [
-        pytest.param(tile, marks=EXHAUSTIVE if number else SLOW, id=f"{tile.rows}x{tile.columns}")
-        for number, tile in enumerate(tiles._WARPGROUP_PRODUCTS)
-    ],
-)
-def test_a_linear_layer_and_its_gradients(tile, monkeypatch):
+def product_tiles():
+    defaults, others = product_table((9, 0), torch.bfloat16)
+    for tile in defaults + others:
+        sampled = tile in (defaults[0], defaults[-1])
+        yield pytest.param(tile, marks=SLOW if sampled else EXHAUSTIVE, id=str(tile))
+
+
+@pytest.mark.parametrize("tile", list(product_tiles()))
+def test_linear_layers_experts_and_their_gradients(tile):
     x = torch.empty(512, 512, dtype=torch.bfloat16, device="meta")
-    monkeypatch.setattr(products, "product_tile", lambda *_: tile)
-    with launches(90) as seen:
+    ends = x.new_empty(1, dtype=torch.int32)
+    with launches(90) as seen, product_tile(tile):
         primitives.linear(x, x, x[0])
         primitives.linear(x, x.T, None)
-        primitives.linear(x[:496].T, x[:496].T, None)
-    assert_clean(seen)
+        primitives.grouped_matmul(x, x.T[None], ends)
+        primitives.grouped_outer(x, x, ends)
+    products = [launch for launch in seen if launch.name not in GROUP_KERNELS]
+    assert sum("persistent" in launch.name for launch in products) == 3 * tile.persistent
+    assert_clean(products)

@@ -8,7 +8,7 @@ import torch
 from support.guarantee import same_bits
 from torch.nn import functional
 
-from attnpin.kernels.triton import primitives, products, tiles
+from attnpin.kernels.triton import primitives
 
 each_dtype = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str
@@ -62,7 +62,7 @@ def test_float32_products_are_not_tf32(device):
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_every_tile_and_form_of_product_gives_the_same_bits(normal, dtype, capability, monkeypatch):
+def test_every_form_of_product_gives_the_same_bits(normal, dtype, capability):
     x, weight = normal(70, 150, dtype=dtype), normal(40, 150, dtype=dtype)
     expected = primitives.linear(x, weight, None)
     assert same_bits(primitives.linear(x[66], weight, None), expected[66])
@@ -71,9 +71,6 @@ def test_every_tile_and_form_of_product_gives_the_same_bits(normal, dtype, capab
     assert same_bits(primitives.batched_matmul(x.view(2, 35, 150), both).flatten(0, 1), expected)
     ends = torch.tensor([3, 70], device=x.device)
     assert same_bits(primitives.grouped_matmul(x, both, ends), expected)
-    for tile in tiles.product_tiles(x.device, dtype):
-        monkeypatch.setattr(products, "product_tile", lambda *_, tile=tile: tile)
-        assert same_bits(primitives.linear(x, weight, None), expected)
 
 
 def test_more_row_tiles_than_one_band(normal):

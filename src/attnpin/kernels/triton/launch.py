@@ -2,16 +2,27 @@
 
 import math
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 
+class Gpu(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+    processors: int
+
+
 @cache
+def gpu(device: torch.device) -> Gpu:
+    found = torch.cuda.get_device_properties(device)
+    return Gpu(found.name, (found.major, found.minor), found.multi_processor_count)
+
+
 def capability(device: torch.device) -> tuple[int, int]:
-    return torch.cuda.get_device_capability(device)
+    return gpu(device).capability
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -42,6 +53,14 @@ def launch(
     # between a masked and an unmasked loop. With fusion off, only an explicit `tl.fma` is fused.
     with torch.cuda.device(-1 if device.index is None else device.index):
         kernel[(programs,)](*arguments, enable_fp_fusion=False, sanitize_overflow=False, **options)
+
+
+def bind_context(device: torch.device) -> None:
+    """Triton encodes tensor descriptors before it gives a new thread, such as autograd's, the CUDA
+    context that this needs."""
+    if device.index is not None:
+        with torch.cuda.device(device):
+            torch.cuda.set_device(device)
 
 
 def as_matrix(x: Tensor) -> Tensor:

@@ -9,13 +9,14 @@ import triton
 import triton.language as tl
 
 from attnpin.kernels.triton.arithmetic import dot
+from attnpin.kernels.triton.groups import group_rows, planned_count, planned_tile
 
 # Row tiles that run side by side, so that they find the same columns of b in the L2 cache.
 _BAND = tl.constexpr(8)
 
 
 @triton.jit
-def _product(a, b, rows, columns, depth, TILE: tl.constexpr, WHOLE: tl.constexpr):
+def _chain(a, b, rows, columns, depth, TILE: tl.constexpr, WHOLE: tl.constexpr):
     """`a` and `b` are (pointer, stride along the result, stride along the depth); `rows` and
     `columns` are (numbers, which are valid). `WHOLE` says that no step along the depth is partial.
     """
@@ -23,7 +24,7 @@ def _product(a, b, rows, columns, depth, TILE: tl.constexpr, WHOLE: tl.constexpr
     wide_step = step.to(tl.int64)
     a_MK = a[0] + rows[0].to(tl.int64)[:, None] * a[1] + wide_step[None, :] * a[2]
     b_KN = b[0] + columns[0].to(tl.int64)[None, :] * b[1] + wide_step[:, None] * b[2]
-    total_MN = tl.zeros((TILE.rows, TILE.columns), tl.float32)
+    total_MN = tl.zeros((rows[0].shape[0], columns[0].shape[0]), tl.float32)
     # At least one step: if the loop can be skipped, Triton 3.6's ptxas serialises its products.
     for start in range(0, tl.maximum(depth, 1), TILE.depth):
         a_valid, b_valid = rows[1][:, None], columns[1][None, :]
@@ -37,9 +38,39 @@ def _product(a, b, rows, columns, depth, TILE: tl.constexpr, WHOLE: tl.constexpr
 
 
 @triton.jit
+def _product(a, b, rows, columns, depth, TILE: tl.constexpr, WHOLE: tl.constexpr):
+    if TILE.swapped:
+        total_MN = tl.trans(_chain(b, a, columns, rows, depth, TILE, WHOLE))
+    else:
+        total_MN = _chain(a, b, rows, columns, depth, TILE, WHOLE)
+    return total_MN
+
+
+@triton.jit
+def _described_product(a, b, matrix, row, column, depth, B_NK: tl.constexpr, TILE: tl.constexpr):
+    """`a` and `b` are tensor descriptors, which give zeros past their tensors' ends."""
+    total_MN = tl.zeros((TILE.rows, TILE.columns), tl.float32)
+    for step in range(tl.cdiv(depth, TILE.depth)):
+        start = step * TILE.depth
+        if B_NK:
+            b_KN = tl.trans(b.load([matrix, column, start]).reshape(TILE.columns, TILE.depth))
+        else:
+            b_KN = b.load([matrix, start, column]).reshape(TILE.depth, TILE.columns)
+        total_MN = dot(a.load([row, start]), b_KN, total_MN)
+    return total_MN
+
+
+@triton.jit
 def _run(start, end, SIZE: tl.constexpr):
     numbers = start + tl.arange(0, SIZE)
     return numbers, numbers < end
+
+
+@triton.jit
+def _biased(total_MN, bias_N, columns):
+    if bias_N is not None:
+        total_MN += tl.load(bias_N + columns[0], columns[1], 0.0).to(tl.float32)[None, :]
+    return total_MN
 
 
 @triton.jit
@@ -49,19 +80,27 @@ def _store(out, total_MN, rows, columns, width):
 
 
 @triton.jit
+def _in_bands(tile, row_tiles, column_tiles):
+    """A tile's number down the result, and across it."""
+    band_tiles = column_tiles * _BAND
+    band_start = tile // band_tiles * _BAND
+    band_rows = tl.minimum(row_tiles - band_start, _BAND)
+    within = tile % band_tiles
+    return band_start + within % band_rows, within // band_rows
+
+
+@triton.jit
 def _locate(height, width, TILE: tl.constexpr):
     """This program's matrix, rows and columns."""
     row_tiles, column_tiles = tl.cdiv(height, TILE.rows), tl.cdiv(width, TILE.columns)
     matrix = tl.program_id(0) // (row_tiles * column_tiles)
-    tile = tl.program_id(0) % (row_tiles * column_tiles)
-    band_start = tile // (_BAND * column_tiles) * _BAND
-    band_rows = tl.minimum(row_tiles - band_start, _BAND)
-    within = tile % (_BAND * column_tiles)
-    rows = _run((band_start + within % band_rows) * TILE.rows, height, TILE.rows)
-    return matrix.to(tl.int64), rows, _run(within // band_rows * TILE.columns, width, TILE.columns)
+    down, across = _in_bands(tl.program_id(0) % (row_tiles * column_tiles), row_tiles, column_tiles)
+    rows = _run(down * TILE.rows, height, TILE.rows)
+    return matrix.to(tl.int64), rows, _run(across * TILE.columns, width, TILE.columns)
 
 
-@triton.jit
+# One binary for any number of rows: the one whose sums `attnpin tune` compares.
+@triton.jit(do_not_specialize=["M"])
 def matmul_kernel(
     a, b, bias_N, out, a_strides, b_strides, M, N, K, TILE: tl.constexpr, WHOLE: tl.constexpr
 ):
@@ -69,57 +108,55 @@ def matmul_kernel(
     left = (a + matrix * a_strides[0], a_strides[1], a_strides[2])
     right = (b + matrix * b_strides[0], b_strides[2], b_strides[1])
     total_MN = _product(left, right, rows, columns, K, TILE, WHOLE)
-    if bias_N is not None:
-        total_MN += tl.load(bias_N + columns[0], columns[1], 0.0).to(tl.float32)[None, :]
-    _store(out + matrix * M * N, total_MN, rows, columns, N)
+    _store(out + matrix * M * N, _biased(total_MN, bias_N, columns), rows, columns, N)
+
+
+@triton.jit(do_not_specialize=["M"])
+def persistent_matmul_kernel(a, b, bias_N, out, M, N, K, B_NK: tl.constexpr, TILE: tl.constexpr):
+    """Each program takes tiles in turn, and loads the next one's operands while it stores one."""
+    row_tiles, column_tiles = tl.cdiv(M, TILE.rows), tl.cdiv(N, TILE.columns)
+    tiles = row_tiles * column_tiles
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        down, across = _in_bands(tile, row_tiles, column_tiles)
+        row, column = down * TILE.rows, across * TILE.columns
+        total_MN = _described_product(a, b, 0, row, column, K, B_NK, TILE)
+        total_MN = _biased(total_MN, bias_N, _run(column, N, TILE.columns))
+        out.store([row, column], total_MN.to(out.dtype))
 
 
 @triton.jit
-def _group_rows(ends_X, group, M):
-    """Clamped, so that bad ends read nothing out of bounds."""
-    start = tl.minimum(tl.maximum(tl.load(ends_X + group - 1, group > 0, 0), 0), M)
-    end = tl.minimum(tl.maximum(tl.load(ends_X + group), start), M)
-    return start.to(tl.int32), end.to(tl.int32)
-
-
-@triton.jit(do_not_specialize=["M", "X"])
 def grouped_matmul_kernel(
-    a, b, ends_X, out, a_strides, b_strides, M, N, K, X, TILE: tl.constexpr, WHOLE: tl.constexpr
+    a, b, plan, out, a_strides, b_strides, N, K, TILE: tl.constexpr, WHOLE: tl.constexpr
 ):
-    # Group x's row tiles are numbered from `start // TILE.rows + x`, which leaves it enough.
-    column_tiles = tl.cdiv(N, TILE.columns)
-    tile = tl.program_id(0) // column_tiles
-    group, beyond = 0, X
-    while beyond - group > 1:
-        middle = (group + beyond) // 2
-        reached = tl.load(ends_X + middle - 1) // TILE.rows + middle <= tile
-        group = tl.where(reached, middle, group)
-        beyond = tl.where(reached, beyond, middle)
-    start, end = _group_rows(ends_X, group, M)
-    start += tl.maximum(tile - start // TILE.rows - group, 0) * TILE.rows
-    if start >= end:
+    row_tiles, column_tiles = planned_count(plan), tl.cdiv(N, TILE.columns)
+    if tl.program_id(0) >= row_tiles * column_tiles:
         return
-    rows = _run(start, end, TILE.rows)
-    columns = _run(tl.program_id(0) % column_tiles * TILE.columns, N, TILE.columns)
+    down, across = _in_bands(tl.program_id(0), row_tiles, column_tiles)
+    group, start, end = planned_tile(plan, down)
+    rows, columns = _run(start, end, TILE.rows), _run(across * TILE.columns, N, TILE.columns)
     left = (a, a_strides[0], a_strides[1])
     right = (b + group.to(tl.int64) * b_strides[0], b_strides[2], b_strides[1])
     _store(out, _product(left, right, rows, columns, K, TILE, WHOLE), rows, columns, N)
 
 
+@triton.jit
+def persistent_grouped_kernel(a, b, plan, out, N, K, B_NK: tl.constexpr, TILE: tl.constexpr):
+    row_tiles, column_tiles = planned_count(plan), tl.cdiv(N, TILE.columns)
+    tiles = row_tiles * column_tiles
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        down, across = _in_bands(tile, row_tiles, column_tiles)
+        group, start, end = planned_tile(plan, down)
+        column = across * TILE.columns
+        # The next group's rows are multiplied too, but reach no other row, and are not stored.
+        total_MN = _described_product(a, b, group, start, column, K, B_NK, TILE)
+        _store(out, total_MN, _run(start, end, TILE.rows), _run(column, N, TILE.columns), N)
+
+
 @triton.jit(do_not_specialize=["M"])
 def grouped_outer_kernel(a, b, ends_X, out, a_strides, b_strides, M, N, K, TILE: tl.constexpr):
     group, rows, columns = _locate(K, N, TILE)
-    start, end = _group_rows(ends_X, group, M)
+    start, end = group_rows(ends_X, group, M)
     left = (a + start.to(tl.int64) * a_strides[0], a_strides[1], a_strides[0])
     right = (b + start.to(tl.int64) * b_strides[0], b_strides[1], b_strides[0])
     total_KN = _product(left, right, rows, columns, end - start, TILE, False)
     _store(out + group * K * N, total_KN, rows, columns, N)
-
-
-@triton.jit(do_not_specialize=["M"])
-def check_ends_kernel(ends_X, M):
-    group = tl.program_id(0)
-    start, end = tl.load(ends_X + group - 1, group > 0, 0), tl.load(ends_X + group)
-    tl.device_assert(
-        (start <= end) & (end <= M), "attnpin: ends must never decrease, nor pass the last row"
-    )

@@ -1,14 +1,17 @@
-"""Tile sizes, fixed per kind of GPU, dtype and head dimension. Nothing is tuned at run time.
+"""Attention's tile sizes, fixed per kind of GPU, dtype and head dimension.
 
 Key tiles of the forward pass, and all tiles of the backward, affect bits: changing one means
-raising the numerics version. Prefill and decode share their key tile by construction.
+raising the numerics version. Prefill and decode share their key tile by construction. Under a
+window that is not invariant, a forward tile's height affects bits too. So `attnpin tune` chooses
+only warps and stages.
 """
 
+from functools import cache
 from typing import Literal, NamedTuple
 
 import torch
 
-from attnpin.kernels.triton import launch
+from attnpin.kernels.triton import launch, tuned
 
 # "small" has 99 KB of shared memory per block: compute capabilities 8.6 to 8.9, and 12.
 Family = Literal["ampere", "hopper", "blackwell", "small"]
@@ -21,9 +24,16 @@ class Tile(NamedTuple):
     warps: int
     stages: int
 
+    def __str__(self) -> str:
+        return f"{self.queries}x{self.keys} w{self.warps} s{self.stages}"
+
 
 def family(device: torch.device) -> Family:
-    major, minor = launch.capability(device)
+    return family_of(launch.gpu(device))
+
+
+def family_of(gpu: launch.Gpu) -> Family:
+    major, minor = gpu.capability
     if (major, minor) == (8, 0):
         return "ampere"
     if major == 9:
@@ -78,59 +88,40 @@ _FLOAT: dict[int, dict[Pass, Tile]] = {
 }
 # A staggered tile's rows lie far apart, and each pays for the keys that the others see.
 STAGGERED_ROWS = 64
+# The shared memory that a tile's operands may fill, which leaves enough for every feature.
+_ROOM: dict[Family, int] = {
+    "hopper": 192 << 10,
+    "blackwell": 160 << 10,
+    "ampere": 128 << 10,
+    "small": 64 << 10,
+}
+
+
+def _operand_bytes(stage: Pass, tile: Tile, row_bytes: int) -> int:
+    """Some rows stay, and each stage of the pipeline holds two tiles of those that pass by."""
+    staying, passing = tile[1::-1] if stage == "key_gradient" else tile[:2]
+    return row_bytes * (staying * (2 if "gradient" in stage else 1) + 2 * tile.stages * passing)
+
+
+@cache
+def choices(gpu: launch.Gpu, dtype: torch.dtype, block: int) -> dict[Pass, tuned.Choices[Tile]]:
+    kind, block = family_of(gpu), max(block, 64)
+
+    def around(stage: Pass, default: Tile) -> tuned.Choices[Tile]:
+        nearby = [
+            default._replace(warps=warps, stages=stages)
+            for warps in (default.warps, 4 if default.warps == 8 else 8)
+            for stages in range(max(default.stages - 1, 1), default.stages + 2)
+        ]
+        row_bytes = block * dtype.itemsize
+        fitting = [x for x in nearby if _operand_bytes(stage, x, row_bytes) <= _ROOM[kind]]
+        work = f"attention {tuned.dtype_name(dtype)} heads of {block}, {stage.replace('_', ' ')}"
+        return tuned.Choices.among(work, default, *fitting)
+
+    table = _FLOAT if dtype == torch.float32 else _HALF[kind]
+    return {stage: around(stage, default) for stage, default in table[block].items()}
 
 
 def attention_tiles(device: torch.device, dtype: torch.dtype, block: int) -> dict[Pass, Tile]:
-    table = _FLOAT if dtype == torch.float32 else _HALF[family(device)]
-    return table[max(block, 64)]
-
-
-class ProductTile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-
-    def covering(self, rows: int, columns: int) -> int:
-        return launch.ceil_div(rows, self.rows) * launch.ceil_div(columns, self.columns)
-
-    def divides(self, depth: int) -> bool:
-        """A product of no terms still takes one step, which is then partial."""
-        return depth > 0 and depth % self.depth == 0
-
-
-# Largest first. All of a GPU's use one kind of instruction, so the choice changes no bits.
-_WARPGROUP_PRODUCTS = (
-    ProductTile(128, 256, 64, 8, 4),
-    ProductTile(128, 128, 64, 8, 4),
-    ProductTile(64, 64, 128, 4, 4),
-    ProductTile(64, 32, 128, 4, 4),
-)
-_WARP_PRODUCTS = (
-    ProductTile(128, 256, 32, 8, 4),
-    ProductTile(128, 128, 32, 4, 4),
-    ProductTile(64, 64, 64, 4, 4),
-    ProductTile(16, 32, 128, 2, 5),
-)
-_FLOAT_PRODUCTS = (ProductTile(64, 128, 16, 8, 3), ProductTile(16, 32, 32, 2, 3))
-# About as many as a large GPU has multiprocessors.
-_ENOUGH_PROGRAMS = 120
-
-
-def product_tiles(device: torch.device, dtype: torch.dtype) -> tuple[ProductTile, ...]:
-    if dtype == torch.float32:
-        return _FLOAT_PRODUCTS
-    return _WARPGROUP_PRODUCTS if family(device) in ("hopper", "blackwell") else _WARP_PRODUCTS
-
-
-def product_tile(
-    device: torch.device, dtype: torch.dtype, matrices: int, rows: int, columns: int
-) -> ProductTile:
-    """The largest tile that the result fills, and that keeps the GPU busy."""
-    tiles = product_tiles(device, dtype)
-    for tile in tiles[:-1]:
-        filled = 2 * max(rows, tiles[-1].rows) > tile.rows and 2 * columns > tile.columns
-        if filled and matrices * tile.covering(rows, columns) >= _ENOUGH_PROGRAMS:
-            return tile
-    return tiles[-1]
+    gpu = launch.gpu(device)
+    return {stage: among.chosen(gpu) for stage, among in choices(gpu, dtype, block).items()}
