@@ -100,7 +100,18 @@ def _device(device: torch.device, request: Request, chosen: str | None) -> dict[
     else:
         details = f"{record.name}, capability {show(record.capability)}"
         details += f", cuDNN {record.cudnn_version or 'absent'}"
-    return {"device": str(device), "details": details, "causal_call_runs_on": chosen}
+    found = {"device": str(device), "details": details, "causal_call_runs_on": chosen}
+    return found | {"tuning": _tuning(device)}
+
+
+def _tuning(device: torch.device) -> dict[str, Any] | None:
+    if device.type == "cpu" or installation(BACKENDS["triton"]).problem:
+        return None
+    from attnpin.kernels.triton import launch, tuned
+
+    gpu = launch.gpu(device)
+    winners, problem = tuned.read(gpu)
+    return {"file": str(tuned.path(gpu)), "kernels": len(winners), "problem": problem}
 
 
 def _state(backend: Backend, requests: list[Request], policy: Resolved) -> dict[str, Any]:
@@ -148,6 +159,9 @@ def _print(report: dict[str, Any]) -> None:
     for device in report["devices"]:
         chosen = device["causal_call_runs_on"] or "nothing"
         console.print(f"{device['device']}: {device['details']}; a causal call runs on {chosen}")
+        if tuning := device["tuning"]:
+            state = tuning["problem"] or f"has tiles for {tuning['kernels']} kernels"
+            console.print(f"  `attnpin tune`'s file, {tuning['file']}, {state}")
     in_use, available = report["instruction_set"].values()
     if available:
         console.print(f"CPU instruction set: {in_use or 'none'} (of {', '.join(available)})")

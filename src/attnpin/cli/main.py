@@ -16,9 +16,10 @@ from attnpin.cli.explain import explain
 from attnpin.cli.lock import lock
 from attnpin.cli.output import echo, print_warning
 from attnpin.cli.parity import parity
+from attnpin.cli.tune import tune
 from attnpin.records.errors import BackendError, InvarianceError
 
-COMMANDS = (parity, compare, doctor, explain, env, lock, bench)
+COMMANDS = (parity, compare, doctor, explain, env, lock, bench, tune)
 _MISTAKES = (ValueError, TypeError, OSError, ImportError, BackendError)
 
 app = typer.Typer(
