@@ -68,12 +68,14 @@ def _without_weights(name: str) -> Any:
 
     config = _load(AutoConfig, "config of", name)
     try:
-        with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        with torch.device("meta"):  # eager, since a config may name a kernel to download
+            return AutoModelForCausalLM.from_config(
+                config, trust_remote_code=False, attn_implementation="eager"
+            )
     except Exception as error:  # a model's own code may raise anything
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(
-            f"{name!r} can't be built: {cause} MODEL must be a causal language model."
+            f"{name!r} can't be built: {cause}\nMODEL must be a causal language model."
         ) from error
 
 

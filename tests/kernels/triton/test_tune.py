@@ -236,7 +236,7 @@ def test_the_timer_replays_a_graph(monkeypatch):
         pytest.param("gpt_oss", marks=pytest.mark.slow),
         *(
             pytest.param(x, marks=pytest.mark.exhaustive)
-            for x in ("gpt2", "deepseek_v3", "qwen3_moe")
+            for x in ("gpt2", "deepseek_v3", "qwen3_moe", "gpt_neox")
         ),
     ],
 )

@@ -162,7 +162,10 @@ def test_an_attention_tile_keeps_the_bits_and_the_guarantee(invariant, stage, ti
         found = results(invariant, *qkv, causal=True)
         assert all(same_bits(found[name], expected[name]) for name in expected)
         for line in LINES:
-            if line.__name__ in ("packing", "decoding_and_chunked_prefill"):
+            if device.type == "cuda" or line.__name__ in (
+                "packing",
+                "decoding_and_chunked_prefill",
+            ):
                 line(trial)
 
 

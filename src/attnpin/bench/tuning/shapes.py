@@ -61,13 +61,17 @@ def _weights(module: Any) -> Iterator[Weight]:
         yield Weight(module.weight.shape[-1], module.weight.shape[0])  # a router
 
 
+def _head_width(module: Any) -> int:
+    names = ("qk_head_dim", "head_dim", "head_size")
+    return next(filter(None, (getattr(module, name, 0) for name in names)), 0)
+
+
 def _attends(module: Any) -> bool:
-    has_width = hasattr(module, "qk_head_dim") or hasattr(module, "head_dim")
-    return has_width and hasattr(module, "is_causal") and hasattr(module, "config")
+    return hasattr(module, "is_causal") and hasattr(module, "config") and _head_width(module) > 0
 
 
 def _heads(module: Any) -> Heads:
     queries = getattr(module, "num_heads", None) or module.config.num_attention_heads
-    width = getattr(module, "qk_head_dim", None) or module.head_dim
+    width = _head_width(module)
     keys = queries // getattr(module, "num_key_value_groups", 1)
     return Heads(queries, keys, width, getattr(module, "v_head_dim", width))

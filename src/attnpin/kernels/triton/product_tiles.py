@@ -11,7 +11,7 @@ import torch
 
 from attnpin.kernels.triton import launch, tuned
 from attnpin.kernels.triton.launch import Gpu, ceil_div, power_of_two
-from attnpin.kernels.triton.tiles import Family, family_of
+from attnpin.kernels.triton.tiles import Family, family
 
 FEWEST_ROWS, MOST_ROWS, MOST_GROUPED_ROWS = 16, 8192, 65536
 
@@ -135,7 +135,7 @@ _SUMS_PER_LOAD = 128
 
 
 def table(gpu: Gpu, dtype: torch.dtype) -> Table:
-    return _FLOAT if dtype == torch.float32 else _HALF[family_of(gpu)]
+    return _FLOAT if dtype == torch.float32 else _HALF[family(gpu)]
 
 
 def _cost(gpu: Gpu, product: Product, tile: ProductTile) -> float:

@@ -28,11 +28,7 @@ class Tile(NamedTuple):
         return f"{self.queries}x{self.keys} w{self.warps} s{self.stages}"
 
 
-def family(device: torch.device) -> Family:
-    return family_of(launch.gpu(device))
-
-
-def family_of(gpu: launch.Gpu) -> Family:
+def family(gpu: launch.Gpu) -> Family:
     major, minor = gpu.capability
     if (major, minor) == (8, 0):
         return "ampere"
@@ -105,7 +101,7 @@ def _operand_bytes(stage: Pass, tile: Tile, row_bytes: int) -> int:
 
 @cache
 def choices(gpu: launch.Gpu, dtype: torch.dtype, block: int) -> dict[Pass, tuned.Choices[Tile]]:
-    kind, block = family_of(gpu), max(block, 64)
+    kind, block = family(gpu), max(block, 64)
 
     def around(stage: Pass, default: Tile) -> tuned.Choices[Tile]:
         nearby = [
