@@ -49,7 +49,7 @@ def tune(interpreter, monkeypatch, tmp_path):
     monkeypatch.setattr(command, "_usable_gpu", lambda *_: CPU)
     monkeypatch.setattr(search, "seconds", seconds)
     monkeypatch.setattr(shapes, "QWEN3_1_7B", ONE_WEIGHT)
-    monkeypatch.setitem(trials.PEERS, "cudnn", SDPBackend.MATH)
+    monkeypatch.setattr(trials, "PEER_ATTENTION", SDPBackend.MATH)
     sizes = {"MOST_ROWS": 16, "MOST_GROUPED_ROWS": 16, "PREFILL": (1, 32), "DECODE": (1, 32)}
     for name, value in sizes.items():
         monkeypatch.setattr(trials, name, value)
@@ -171,7 +171,8 @@ def test_defaults_that_disagree_fail_the_command(tune, one_more_bit):
 def test_each_kind_of_trial_reaches_its_kernel_and_sees_its_sums(
     tune, one_more_bit, work, monkeypatch
 ):
-    monkeypatch.setattr(trials, "PREFILL", (1, 160 if work == "prefill" else 32))
+    monkeypatch.setattr(trials, "PREFILL", (2, 160 if work == "prefill" else 32))
+    monkeypatch.setattr(trials, "DECODE", (2, 32))
     for name in ("FEWEST_ROWS", "MOST_GROUPED_ROWS", "FEWEST_TRAINING_ROWS"):
         monkeypatch.setattr(trials, name, 64)
     found = trials.trials(Shapes((Weight(64, 16, True, 2),), (Heads(1, 1, 16, 16),)), CPU, HALF)
@@ -181,6 +182,9 @@ def test_each_kind_of_trial_reaches_its_kernel_and_sees_its_sums(
     with tuned.trying(gpu, {}):
         usual = launched(runs.ours)
     assert not search.search(trial, CPU).dropped
+    if trial.peer == "cuDNN":
+        ours, theirs = runs.ours().float(), runs.peer().float()
+        assert (ours - theirs).norm() < 0.02 * theirs.norm()
     one_more_bit(lambda options: options not in usual)
     assert list(search.search(trial, CPU).dropped) == trial.tiles[1:]
 

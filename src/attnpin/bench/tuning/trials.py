@@ -11,18 +11,23 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 import attnpin
-from attnpin.bench.gpu import PEERS, POLICY, Normal, sdpa
 from attnpin.bench.tuning.shapes import Heads, Shapes, Weight
 from attnpin.kernels.triton import launch, product_tiles, products, tiles
 from attnpin.kernels.triton.operators import WIDEST_VALUE
 from attnpin.kernels.triton.product_tiles import FEWEST_ROWS, MOST_GROUPED_ROWS, MOST_ROWS, Product
 
+Normal = Callable[..., Tensor]
+
+PEER_ATTENTION = SDPBackend.CUDNN_ATTENTION
 PREFILL = (2, 4096)  # sequences, and the tokens of each
 DECODE = (32, 2048)
 FEWEST_TRAINING_ROWS = 512
 _PRODUCT_TILES = 9  # the cheapest by the cost model
+_POLICY = attnpin.Policy("triton", invariant=True)
 _PAGE = 16
 _BLOCK = 16  # of the terms that a tensor core adds at once
 
@@ -150,11 +155,14 @@ def _qkv(normal: Normal, heads: Heads, batch: int, queries: int, keys: int) -> l
 
 
 def _attend(*qkv: Tensor, causal: bool = True, **layout: Any) -> Any:
-    return attnpin.attention(*qkv, causal=causal, return_lse=True, policy=POLICY, **layout)
+    return attnpin.attention(*qkv, causal=causal, return_lse=True, policy=_POLICY, **layout)
 
 
 def _cudnn(*qkv: Tensor, causal: bool = True) -> Tensor:
-    return sdpa(PEERS["cudnn"], *qkv, is_causal=causal, enable_gqa=True)
+    q, k, v = (x.transpose(1, 2) for x in qkv)
+    with sdpa_kernel(PEER_ATTENTION):
+        out = scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+    return out.transpose(1, 2)
 
 
 def _decode(normal: Normal, heads: Heads) -> Runs:
