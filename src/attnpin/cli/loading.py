@@ -16,13 +16,13 @@ def load_model(name: str, dtype: torch.dtype | str, device: str) -> Any:
     from transformers.utils import logging
 
     logging.disable_progress_bar()
-    return _load(AutoModelForCausalLM, "model", name, dtype=dtype).to(device).eval()
+    return load(AutoModelForCausalLM, "model", name, dtype=dtype).to(device).eval()
 
 
 def load_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer
 
-    return _load(AutoTokenizer, "tokenizer", name)
+    return load(AutoTokenizer, "tokenizer", name)
 
 
 def built_in_model(dtype: torch.dtype, device: str) -> Any:
@@ -79,7 +79,7 @@ def _encode(tokenizer: Any, prompt: Prompt) -> list[int]:
     return tokenizer(chat, add_special_tokens=False)["input_ids"]
 
 
-def _load(loader: Any, what: str, name: str, **options: Any) -> Any:
+def load(loader: Any, what: str, name: str, **options: Any) -> Any:
     path = Path(os.path.expanduser(name))  # pathlib's raises for an unknown user
     if path.is_file() or (not path.exists() and name.startswith((".", "/", "~"))):
         raise OSError(

@@ -13,7 +13,7 @@ from rich.table import Table
 
 from attnpin.backends.registry import BACKENDS
 from attnpin.bench.tuning import shapes
-from attnpin.cli.loading import _load
+from attnpin.cli.loading import load
 from attnpin.cli.options import parse_device, parse_dtype
 from attnpin.cli.output import Json, PlainConsole, print_json
 from attnpin.dispatch.machines import device_record, installation
@@ -66,7 +66,7 @@ def _usable_gpu(name: str | None, dtype: torch.dtype) -> torch.device:
 def _without_weights(name: str) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = _load(AutoConfig, "config of", name)
+    config = load(AutoConfig, "config of", name)
     try:
         with torch.device("meta"):  # eager, since a config may name a kernel to download
             return AutoModelForCausalLM.from_config(
