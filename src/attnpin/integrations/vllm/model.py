@@ -114,3 +114,7 @@ class AttnpinHybridForCausalLM(AttnpinForCausalLM):
     def get_mamba_specs_from_config(cls, vllm_config: Any) -> list[Any]:
         config = vllm_config.model_config
         return [states.spec(shapes, config.dtype) for shapes in config.hf_config.attnpin_states]
+
+    @classmethod
+    def get_mamba_state_copy_funcs(cls, mamba_types: Any) -> Any:
+        return states.COPIERS

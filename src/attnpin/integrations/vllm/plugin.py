@@ -5,7 +5,6 @@ from typing import Any
 
 from vllm import ModelRegistry
 from vllm.config import CompilationMode, CUDAGraphMode
-from vllm.logger import init_logger
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.transformers_utils.config import register_config_parser
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
@@ -20,8 +19,6 @@ _WORKERS = {
     "cpu": "attnpin.integrations.vllm.cpu.worker.CPUWorker",
     "cuda": "attnpin.integrations.vllm.worker.GPUWorker",
 }
-
-_logger = init_logger("vllm.attnpin")
 
 
 @cache
@@ -41,11 +38,7 @@ def register() -> None:
 
 def _choose_defaults(config: Any) -> None:
     refusals.check_settings(config)  # before vLLM objects to some of them in its own words
-    hybrid, compilation = config.model_config.is_hybrid, config.compilation_config
-    if hybrid and config.cache_config.enable_prefix_caching:
-        # It is on by default, and TRL has no way to turn it off.
-        _logger.warning("attnpin turns prefix caching off for a model with recurrent layers.")
-        config.cache_config.enable_prefix_caching = False
+    compilation = config.compilation_config
     if refusals.needs_no_compiler(config):
         compilation.mode = compilation.mode or CompilationMode.NONE
         if compilation.cudagraph_mode is None:  # full graphs need no compiler
