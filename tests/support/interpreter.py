@@ -15,15 +15,13 @@ import numpy as np
 import pytest
 import torch
 import triton.language as tl
+from support import tensor_core
 from triton.runtime import interpreter
 from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
 
 from attnpin.kernels.triton import launch
-
-# Products that one tensor-core instruction sums before it rounds.
-MMA_DEPTH = 16
 
 
 class DeviceAssertion(ValueError):
@@ -54,14 +52,9 @@ def _fma(_, x, y, z):
 
 
 def _dot(_, a, b, total, precision, imprecise):
-    """A chain of roundings along the inner dimension, as on a GPU, where 16-bit products go in
-    groups: so bits don't depend on a row's place, and do depend on where a tile starts."""
-    depth = 1 if a.dtype.scalar == tl.float32 else MMA_DEPTH
-    a_MCK = np.array(_widen(a), np.float64, order="C").reshape(a.data.shape[0], -1, depth)
-    b_NCK = np.array(_widen(b).T, np.float64, order="C").reshape(b.data.shape[1], -1, depth)
-    result = total.data
-    for products in np.einsum("mck,nck->cmn", a_MCK, b_NCK, order="C"):
-        result = (result + products).astype(np.float32)
+    """The stock one is NumPy's, whose bits follow the tile's shape."""
+    core = tensor_core.of_capability(launch.capability(None))
+    result = tensor_core.dot(_widen(a), _widen(b), total.data, a.dtype.scalar.name, core)
     return TensorHandle(result, tl.float32)
 
 
@@ -133,7 +126,7 @@ def _patch_language(_):
 
 @contextmanager
 def interpreted(capability=(9, 0), assertions=True):
-    """Send kernel launches to the interpreter, with the tiles of a GPU of that capability."""
+    """Send kernel launches to the interpreter, with the tiles and sums of such a GPU."""
 
     def run(kernel, *arguments, grid, warmup, debug=False, **named):
         executor = interpreter.GridExecutor(_rewritten(kernel.fn), kernel.arg_names, grid)
