@@ -1,5 +1,8 @@
 """Small random models that have mixers as well as attention."""
 
+from contextlib import contextmanager
+
+import pytest
 import torch
 from support.models import INVARIANT, tiny
 
@@ -47,6 +50,11 @@ HYBRIDS = {
 }
 # One for each kind of mixer.
 KINDS = ("qwen3_5_text", "lfm2", "nemotron_h")
+# One for each kind of scan, with few heads, since the interpreter takes them one at a time.
+IN_CHUNKS = {
+    "qwen3_5_text": {"linear_num_key_heads": 1, "linear_num_value_heads": 2},
+    "nemotron_h": {"mamba_num_heads": 2, "n_groups": 1},
+}
 
 
 def hybrid(family="qwen3_5_text", dtype=torch.float32, **changes):
@@ -62,3 +70,18 @@ def hybrid(family="qwen3_5_text", dtype=torch.float32, **changes):
 
 def pinned_hybrid(family="qwen3_5_text", dtype=torch.float32, **changes):
     return attnpin.pin(hybrid(family, dtype, **changes), INVARIANT)
+
+
+@contextmanager
+def scans_in_chunks():
+    """On a CPU, pinned models scan as on a GPU, in Triton's interpreter. All else stays native."""
+    from support.interpreter import interpreted
+
+    from attnpin.kernels.triton import chunked
+
+    with pytest.MonkeyPatch.context() as patch, interpreted():
+        patch.setattr("attnpin.kernels.recurrent.CHUNKED_DEVICES", ("cpu",))
+        patch.setattr("attnpin.kernels.cpu.recurrent.chunked", chunked, raising=False)
+        # A CPU's replay would leave the interpreter's work out.
+        patch.setattr("attnpin.kernels.replay.record", lambda step, *_: (step(), None))
+        yield

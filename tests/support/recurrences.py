@@ -10,6 +10,7 @@ from support.bits import assert_all_same, normal
 from torch.nn import functional
 
 from attnpin import ops
+from attnpin.ops.scans import AsPinned
 
 
 def delta_rule(q, k, v, g, beta, state, normalize_qk=True):
@@ -98,6 +99,15 @@ def case(kind, dtype=torch.float32, batch=2, length=70, heads=4, groups=2, rows=
     return Case(partial(ops.gated_delta_rule, normalize_qk=True), delta_rule, tokens, [], state)
 
 
+def as_pinned(given):
+    """In the form that a pinned model has. Its state is still the plain one."""
+
+    def ours(*inputs, state=None, **keywords):
+        return given.ours(*inputs, state=AsPinned(state), **keywords)
+
+    return given._replace(ours=ours)
+
+
 def results(function, *inputs):
     """The output, the last state and every gradient. The last input is the first state."""
     leaves = [x.detach().requires_grad_() for x in inputs]
@@ -161,7 +171,7 @@ def assert_padding_acts_as_if_removed(given):
     torch.testing.assert_close(gradients, expected[2:], rtol=1e-4, atol=1e-4)
 
 
-def assert_documents_stay_apart(given, cut):
+def assert_documents_stay_apart(given, cut, after_nothing=lambda state: state):
     """Two documents, an empty one between them, and a slot to spare at the end."""
     length, device = given.tokens[0].shape[1], given.state.device
     spans = (slice(0, cut), slice(cut, length - 1))
@@ -176,7 +186,7 @@ def assert_documents_stay_apart(given, cut):
             for span, s in zip(spans, state[::2], strict=True)
         )
         out = torch.cat([first, second, torch.zeros_like(first[:, :1])], 1)
-        return out, torch.cat([a, state[1:2], b])
+        return out, torch.cat([a, after_nothing(state[1:2]), b])
 
     def restarted(*inputs, state):
         tokens, weights = inputs[: len(row.tokens)], inputs[len(row.tokens) :]

@@ -138,7 +138,7 @@ class Pages:
 
     def mixer_states(self, module: nn.Module) -> MixerStates:
         if self.seen == len(self.layers):
-            shapes: Any = state_shapes(module)
+            shapes: Any = state_shapes(module, self.device.type)
             held = [
                 shape and self.slots_N.new_zeros(len(self.lengths), *shape, dtype=dtype)
                 for shape, dtype in zip(shapes, (self.conv_dtype, torch.float32), strict=True)

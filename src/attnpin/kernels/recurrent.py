@@ -12,6 +12,27 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+# On these devices a pinned model's scans take CHUNK tokens at a time, counted from a document's
+# first. The number is part of the numerics.
+CHUNKED_DEVICES = ("cuda",)
+CHUNK = 32
+COUNT_WIDTH = 16  # copies of a record's count, so that the next record is aligned
+_WIDEST_IN_CHUNKS = 256
+
+
+def takes_chunks(device_type: str, K: int, V: int) -> bool:
+    """For a scan with one decay for each head. Any other is the recurrence on every device."""
+    return device_type in CHUNKED_DEVICES and max(K, V) <= _WIDEST_IN_CHUNKS
+
+
+def record_width(K: int, V: int) -> int:
+    """The chunked form keeps a float32 *record* for each head, in place of a state.
+
+    It holds the state at the end of the last full chunk; k, v, g and beta of the tokens since; and
+    their count. Zeros are the record of no tokens.
+    """
+    return K * V + CHUNK * (K + V + 2) + COUNT_WIDTH
+
 
 class Division(NamedTuple):
     """How `[B, S]` slots divide into sequences, and where their states are."""
@@ -53,7 +74,7 @@ class Scan(NamedTuple):
     g_BSHK: Tensor  # float32; its last dimension may be 1
     beta_BSH: Tensor  # float32
     skip_H: Tensor | None  # float32
-    initial_PHKV: Tensor | None  # float32, with contiguous rows
+    initial_PHKV: Tensor | None  # float32, with contiguous rows. In chunks, `[P, H, width]`.
     scale: float
     normalize: bool  # q and k, to unit length
     delta: bool
@@ -68,7 +89,7 @@ class Convolution(NamedTuple):
     silu: bool
 
 
-class Recurrences(Protocol):
+class Scans(Protocol):
     """`final` is filled with the last states, and may be the initial ones' own tensor."""
 
     def scan(self, call: Scan, division: Division, final: Tensor | None) -> Tensor: ...
@@ -80,6 +101,10 @@ class Recurrences(Protocol):
 
         The first two are float32 `[B, S, G, parts, K]`, still to be summed over their parts.
         """
+
+
+class Recurrences(Scans, Protocol):
+    chunked: Scans  # only for `CHUNKED_DEVICES`
 
     def convolution(
         self, call: Convolution, division: Division, final: Tensor | None

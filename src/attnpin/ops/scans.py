@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attnpin.kernels.operator import operator
-from attnpin.kernels.recurrent import Division, Scan
+from attnpin.kernels.recurrent import Division, Scan, Scans, record_width, takes_chunks
 from attnpin.ops import devices, sequences
 from attnpin.ops.activations import activation
 from attnpin.ops.products import column_sum, for_each_token
@@ -20,7 +20,27 @@ from attnpin.ops.sequences import DIVISION_SCHEMA, State, check_shape
 # A state of this many rows and columns still fits a processor's cache, or a GPU's registers.
 _WIDEST = 512
 _TENSORS = "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? skip, Tensor? initial"
-_INPUTS = f"{_TENSORS}, {DIVISION_SCHEMA}, float scale, bool normalize, bool delta"
+_INPUTS = f"{_TENSORS}, {DIVISION_SCHEMA}, float scale, bool normalize, bool delta, bool chunked"
+
+
+class AsPinned(NamedTuple):
+    """Given as `state`, asks for a pinned model's arithmetic: chunks, where the device takes them.
+
+    States are then records, of the shape that `record_shape` gives. The public states can't hold
+    an open chunk, so without this every call is the recurrence, even one that has no state.
+    """
+
+    state: State
+
+
+def record_shape(device_type: str, heads: int, K: int, V: int) -> tuple[int, int] | None:
+    """That of one sequence, or None if a pinned model runs the recurrence here too."""
+    return (heads, record_width(K, V)) if takes_chunks(device_type, K, V) else None
+
+
+def _kernels(x: Tensor, chunked: bool) -> Scans:
+    kernels = devices.recurrences(x)
+    return kernels.chunked if chunked else kernels
 
 
 class _Inputs(NamedTuple):
@@ -39,6 +59,7 @@ class _Inputs(NamedTuple):
     scale: float
     normalize: bool
     delta: bool
+    chunked: bool
     with_final: bool = False
 
     @property
@@ -53,15 +74,16 @@ class _Inputs(NamedTuple):
 
     def new_final(self) -> Tensor:
         """An operator can't return None, so what isn't wanted is an empty vector."""
-        k, v = self.k, self.v
-        shape = (self.division.sequences(v), v.shape[2], k.shape[3], v.shape[3])
+        K, (H, V) = self.k.shape[3], self.v.shape[2:]
+        each = (record_width(K, V),) if self.chunked else (K, V)
+        shape = (self.division.sequences(self.v), H, *each)
         return self.g.new_empty(shape if self.with_final else 0)
 
 
 def _forward(*flat: Any) -> tuple[Tensor, Tensor]:
     given = _Inputs(*flat)
     final = given.new_final()
-    kernels = devices.recurrences(final)
+    kernels = _kernels(final, given.chunked)
     return kernels.scan(given.call, given.division, final if given.with_final else None), final
 
 
@@ -78,7 +100,8 @@ def _sum_parts(parts: Tensor, like: Tensor) -> Tensor:
 
 
 def _gradients(dout: Tensor, dfinal: Tensor | None, *flat: Any) -> tuple[Tensor, ...]:
-    given, kernels = _Inputs(*flat), devices.recurrences(dout)
+    given = _Inputs(*flat)
+    kernels = _kernels(dout, given.chunked)
     dq, dk, *others, dinitial = kernels.scan_gradients(given.call, given.division, dout, dfinal)
     dinitial = given.g.new_empty(0) if dinitial is None else dinitial
     return _sum_parts(dq, given.q), _sum_parts(dk, given.k), *others, dinitial
@@ -92,9 +115,9 @@ def _allocate_gradients(dout: Tensor, dfinal: Tensor | None, *flat: Any) -> tupl
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, scale, normalize, delta, ctx.with_final = inputs
+    *tensors, scale, normalize, delta, chunked, ctx.with_final = inputs
     ctx.save_for_backward(*tensors)
-    ctx.settings = scale, normalize, delta
+    ctx.settings = scale, normalize, delta, chunked
     ctx.set_materialize_grads(False)
 
 
@@ -107,7 +130,7 @@ def _backward(ctx: Any, dout: Tensor | None, dfinal: Tensor | None) -> tuple[Ten
     if given.skip is not None and needed.skip:
         shares_BSH = row_sum(dout.float() * given.v.float())
         dskip = column_sum(given.division.without_padding(shares_BSH))
-    return *gradients, dskip, None if given.initial is None else dinitial, *(None,) * 7
+    return *gradients, dskip, None if given.initial is None else dinitial, *(None,) * 8
 
 
 _scan = operator(
@@ -155,28 +178,47 @@ def _parameter(name: str, x: Tensor, v: Tensor) -> Tensor:
     return x.float()
 
 
-def _check_float32(state: State) -> None:
+def _check_state(
+    state: State | AsPinned, v: Tensor, division: Division, K: int, one_decay: bool, by_rows: bool
+) -> tuple[State, bool]:
+    """Gives it bare, and whether the call goes in chunks."""
+    (H, V), record = v.shape[2:], None
+    if isinstance(state, AsPinned):
+        state, record = state.state, record_shape(v.device.type, H, K, V) if one_decay else None
     states = sequences.states_in(state)
     if states is not None and states.dtype != torch.float32:
         raise TypeError(
             f"state is {states.dtype}, which would round it between calls but not within one. "
             "Keep it in float32."
         )
+    if record is None:
+        each, names = ((H, K, V), "K, V") if by_rows else ((H, V, K), "dim, state size")
+        sequences.check_state(state, v, division, each, f"[sequences, heads, {names}]")
+        return state, False
+    if states is not None and states.ndim == 4:
+        raise ValueError(
+            f"This recurrent state is {tuple(states.shape)}, as an unpinned model or a CPU leaves "
+            f"it. On {v.device.type} a pinned model takes its tokens in chunks, and needs the open "
+            "chunk's too to keep the bits of training. Start from an empty cache."
+        )
+    sequences.check_state(state, v, division, record, "[sequences, heads, a record]")
+    return state, True
 
 
 def _run(
     tensors: tuple[Any, ...],
     settings: tuple[float, bool, bool],
+    chunked: bool,
     division: Division,
     state: State,
     return_state: bool,
 ) -> tuple[Tensor, Tensor]:
     def in_place(states: Tensor, pooled: Division) -> Tensor:
         call = Scan._make((*tensors, states, *settings))
-        return devices.recurrences(states).scan(call, pooled, states)
+        return _kernels(states, chunked).scan(call, pooled, states)
 
     def functional(initial: Tensor | None, with_final: bool) -> tuple[Tensor, Tensor]:
-        return _scan(*tensors, initial, *division[:3], *settings, with_final)
+        return _scan(*tensors, initial, *division[:3], *settings, chunked, with_final)
 
     return sequences.carry(functional, in_place, tensors, division, state, return_state)
 
@@ -215,14 +257,12 @@ def gated_delta_rule(
     devices.check_float("g", g)
     if g.ndim == 4:
         check_shape("g", g, v, (*v.shape[:3], k.shape[3]), "[batch, tokens, heads, K]")
-    g = g.float() if g.ndim == 4 else _per_head("g", g, v).unsqueeze(-1)
     division = sequences.divide(v, mask, seq_idx, cu_seqlens)
-    _check_float32(state)
-    each = (v.shape[2], k.shape[3], v.shape[3])
-    sequences.check_state(state, v, division, each, "[sequences, heads, K, V]")
+    state, chunked = _check_state(state, v, division, k.shape[3], g.ndim != 4, by_rows=True)
+    g = g.float() if g.ndim == 4 else _per_head("g", g, v).unsqueeze(-1)
     settings = (k.shape[3] ** -0.5 if scale is None else float(scale), bool(normalize_qk), True)
     tensors = (q, k, v, g, _per_head("beta", beta, v), None)
-    out, final = _run(tensors, settings, division, state, return_state)
+    out, final = _run(tensors, settings, chunked, division, state, return_state)
     return (out, final) if return_state else out
 
 
@@ -256,15 +296,13 @@ def mamba2_scan(
     """
     _check_heads({"C": C, "B": B, "x": x})
     division = sequences.divide(x, mask, seq_idx, cu_seqlens)
-    _check_float32(state)
-    each = (x.shape[2], x.shape[3], B.shape[3])
-    sequences.check_state(state, x, division, each, "[sequences, heads, dim, state size]")
+    state, chunked = _check_state(state, x, division, B.shape[3], one_decay=True, by_rows=False)
     dt = division.without_padding(_per_head("dt", dt, x))
     if dt_bias is not None:
         dt = dt + for_each_token(_parameter("dt_bias", dt_bias, x), dt)
     dt = (activation(dt, "softplus") if dt_softplus else dt).clamp(dt_limit[0], dt_limit[1])
     g = dt * for_each_token(_parameter("A", A, x), dt)
     tensors = (C, B, x, g.unsqueeze(-1), dt, None if D is None else _parameter("D", D, x))
-    state = sequences.transposed(state)
-    out, final = _run(tensors, (1.0, False, False), division, state, return_state)
-    return (out, final.mT) if return_state else out
+    state = state if chunked else sequences.transposed(state)
+    out, final = _run(tensors, (1.0, False, False), chunked, division, state, return_state)
+    return (out, final if chunked else final.mT) if return_state else out

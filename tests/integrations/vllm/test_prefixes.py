@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from support.engines import both_logprobs, engine, generate, gpu_engine, params, prompts, trainers
-from support.hybrids import HYBRIDS
+from support.hybrids import HYBRIDS, IN_CHUNKS, scans_in_chunks
 from support.isolation import RUNNERS, isolated
 
 ROOMY = {"max_model_len": 128, "max_num_batched_tokens": 64}
@@ -75,6 +75,19 @@ def test_matches_inside_a_page(tmp_path, runner):
         outputs = generate(llm, [first], params()) + generate(llm, [second] * 2, params())
     assert [output.num_cached_tokens for output in outputs[:2]] == [0, 40]
     assert torch.equal(*both_logprobs(model, outputs))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", IN_CHUNKS)
+@isolated
+def test_a_page_may_end_inside_one_of_a_gpus_chunks(tmp_path, family):
+    model = trainers(tmp_path, family, **IN_CHUNKS[family])
+    with scans_in_chunks(), engine(tmp_path, block_size=44, **ROOMY) as llm:
+        assert llm.llm_engine.vllm_config.cache_config.block_size == 44
+        outputs, reused = converse(llm)
+        assert torch.equal(*both_logprobs(model, outputs))
+    assert reused == [0, 2, 1, 1]
+    assert not torch.equal(*both_logprobs(model, outputs))  # those of the recurrence
 
 
 @pytest.mark.exhaustive

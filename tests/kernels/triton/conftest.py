@@ -47,3 +47,14 @@ def subject(device):
 @pytest.fixture
 def invariant(device):
     return Subject(BACKENDS["triton"], device, invariant=True)
+
+
+@pytest.fixture
+def triton_operators(monkeypatch):
+    """The operators run a GPU's kernels on CPU tensors, and pinned models take a GPU's chunks."""
+    from attnpin.kernels.triton import primitives, recurrent
+
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("attnpin.ops.devices.primitives", lambda x: primitives)
+        monkeypatch.setattr("attnpin.ops.devices.recurrences", lambda x: recurrent)
+        monkeypatch.setattr("attnpin.kernels.recurrent.CHUNKED_DEVICES", ("cpu",))

@@ -33,6 +33,7 @@ def test_a_step_can_be_captured_and_builds_one_index(interpreter, name, monkeypa
     root = model.get_base_model() if name == "lora" else model
     monkeypatch.setattr(devices, "primitives", lambda x: primitives)
     monkeypatch.setattr(devices, "recurrences", lambda x: recurrent)
+    monkeypatch.setattr("attnpin.kernels.recurrent.CHUNKED_DEVICES", ("cpu",))
     monkeypatch.setattr(replay, "record", graphs.capture)
     monkeypatch.setattr(operator, "dispatch_modes_open", lambda: 0)  # shows their Python too
     steps = Steps(root, Pages(2, 4, root.device))

@@ -40,6 +40,7 @@ def the_rest():
     state = torch.ones(1, 4, 4, 4)
     scan = Scan(q, q, q, gate[..., None], gate, x[0], state, 0.1, True, True)
     recurrent.scan_gradients(scan, division, q, state)
+    recurrent.chunked.scan_gradients(scan._replace(initial_PHKV=None), division, q, None)
     convolution = Convolution(gate, x, x[0], gate[:, :3], 3, True)
     recurrent.convolution_gradients(convolution, division, gate, gate[:, :3])
 
@@ -48,7 +49,7 @@ DECODING = {"index", "forward", "norm", "matmul"}
 
 
 def every_kernel():
-    sources = Path(attention.__file__).parent.glob("*.py")
+    sources = Path(attention.__file__).parent.rglob("*.py")
     lines = [line for path in sources for line in path.read_text().splitlines()]
     return {x[4:].partition("_kernel(")[0] for x in lines if x[:4] == "def " and "_kernel(" in x}
 

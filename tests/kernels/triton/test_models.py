@@ -6,9 +6,8 @@ from support import hybrids, models
 from support.conformance import subjects
 
 import attnpin
-from attnpin.kernels.triton import primitives, recurrent
-from attnpin.ops import devices
 
+pytestmark = pytest.mark.usefixtures("triton_operators")
 ON_GPU = torch.cuda.is_available()
 STEPS = 3
 ONE_LAYER = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 40}
@@ -16,13 +15,6 @@ SMALL = {
     "llama": ONE_LAYER,
     "gpt_oss": ONE_LAYER | {"layer_types": ["sliding_attention"], "num_key_value_heads": 1},
 }
-
-
-@pytest.fixture(autouse=True)
-def triton_primitives(monkeypatch):
-    if not ON_GPU:
-        monkeypatch.setattr(devices, "primitives", lambda x: primitives)
-        monkeypatch.setattr(devices, "recurrences", lambda x: recurrent)
 
 
 def tiny(family, dtype, device):

@@ -7,8 +7,7 @@ from support.bits import assert_all_same
 from support.interpreter import DeviceAssertion
 
 from attnpin import ops
-from attnpin.kernels.triton import primitives, recurrent, scan
-from attnpin.ops import devices
+from attnpin.kernels.triton import recurrent, scan
 
 ON_GPU = torch.cuda.is_available()
 # The interpreter takes milliseconds for each token of each program.
@@ -22,10 +21,8 @@ def each_kind(*in_ci):
 
 
 @pytest.fixture
-def case(device, monkeypatch):
+def case(device, triton_operators, monkeypatch):
     if not ON_GPU:
-        monkeypatch.setattr(devices, "primitives", lambda x: primitives)
-        monkeypatch.setattr(devices, "recurrences", lambda x: recurrent)
         monkeypatch.setattr(scan.CHECKPOINT, "value", 4)
 
     def build(kind, dtype=torch.float32, **sizes):

@@ -12,9 +12,10 @@ from transformers.activations import ACT2FN
 
 from attnpin import ops
 from attnpin.compat.torch import DisableTorchFunction
-from attnpin.hf.mixers.states import Stateless
+from attnpin.hf.mixers.states import Operator, Stateless
 from attnpin.invariance.refusals import WITHOUT_GUARANTEE, Refusal
 from attnpin.ops.opaque import elementwise
+from attnpin.ops.scans import AsPinned
 
 
 class Mixing:
@@ -89,6 +90,10 @@ def convolve(
     return out_BCS if fused or activation is None else ACT2FN[activation](out_BCS)
 
 
+def _as_pinned(scan: Operator, *inputs: Any, state: Any = None, **keywords: Any) -> Any:
+    return scan(*inputs, state=AsPinned(state), **keywords)
+
+
 def delta_rule(
     query: Tensor,
     key: Tensor,
@@ -105,7 +110,7 @@ def delta_rule(
     if not isinstance(initial_state, Mixing):
         raise _unknown("starts the delta rule from a state of its own")
     initial_state.check_unused(unused)
-    run = partial(ops.gated_delta_rule, normalize_qk=use_qk_l2norm_in_kernel)
+    run = partial(_as_pinned, ops.gated_delta_rule, normalize_qk=use_qk_l2norm_in_kernel)
     with DisableTorchFunction():
         inputs = (query, key, value, g, beta)
         return initial_state.states.scan(run, inputs, initial_state.layer, True), None
@@ -127,7 +132,7 @@ def mamba2_scan(
     def run(x: Tensor, dt: Tensor, B: Tensor, C: Tensor, **keywords: Any) -> Any:
         A = -elementwise("exp", log_rates_H.float())
         settings = {"dt_bias": bias_H, "dt_softplus": True, "dt_limit": module.time_step_limit}
-        return ops.mamba2_scan(x, dt, A, B, C, skip_H, **settings, **keywords)
+        return _as_pinned(ops.mamba2_scan, x, dt, A, B, C, skip_H, **settings, **keywords)
 
     with DisableTorchFunction():
         x = hidden_states.unflatten(2, (module.num_heads, module.head_dim))

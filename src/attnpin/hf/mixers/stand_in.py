@@ -11,13 +11,15 @@ from attnpin.hf.layout import KEYWORD, layout_of
 from attnpin.hf.mixers import cloning, evidence, helpers
 from attnpin.hf.mixers.states import InCache, InEngine, Stateless
 from attnpin.invariance.forwards import Forward, Guard
+from attnpin.ops.scans import record_shape
 
 _MASKS = ("attention_mask", "conv_mask")
 _OLD_NAMES_OF_CACHE = ("cache_params", "past_key_values")
+_DECAYS_BY_CHANNEL = "chunk_kimi_delta_attention"
 # The attributes that give a recurrent state's shape, by the helper that updates it.
 _STATE_SIZES = {
     "torch_chunk_gated_delta_rule": ("num_v_heads", "head_k_dim", "head_v_dim"),
-    "chunk_kimi_delta_attention": ("num_heads", "head_dim", "head_dim"),
+    _DECAYS_BY_CHANNEL: ("num_heads", "head_dim", "head_dim"),
     "mamba2_scan_forward": ("num_heads", "head_dim", "ssm_state_size"),
 }
 
@@ -86,7 +88,9 @@ def forward_for(module: nn.Module, name: str) -> Forward | None:
     return forward
 
 
-def state_shapes(module: nn.Module) -> tuple[tuple[int, ...], tuple[int, ...] | None] | None:
+def state_shapes(
+    module: nn.Module, device_type: str = "cpu"
+) -> tuple[tuple[int, ...], tuple[int, ...] | None] | None:
     """Those of one sequence's convolution state and recurrent state. None for any other module."""
     code = _code_of(module)
     if code is None:
@@ -94,6 +98,8 @@ def state_shapes(module: nn.Module) -> tuple[tuple[int, ...], tuple[int, ...] | 
     conv = next(inner for inner in module.modules() if isinstance(inner, nn.Conv1d))
     names = next((_STATE_SIZES[name] for name in code.helpers if name in _STATE_SIZES), None)
     recurrent = None if names is None else tuple(getattr(module, name) for name in names)
+    if recurrent is not None and _DECAYS_BY_CHANNEL not in code.helpers:
+        recurrent = record_shape(device_type, *recurrent) or recurrent
     return (conv.out_channels, conv.kernel_size[0] - 1), recurrent
 
 

@@ -56,7 +56,7 @@ class InEngine(Stateless):
 
 
 class InCache(Stateless):
-    """States keep transformers' shapes, so the cache reorders, crops and resets them as ever."""
+    """A state or a record is one tensor, which the cache reorders, crops and resets as ever."""
 
     def __init__(self, cache: Any, **division: Tensor | None) -> None:
         super().__init__(**division)
@@ -86,7 +86,8 @@ class InCache(Stateless):
             out, last = run(*inputs, return_state=True, **self.division)
             self.cache.update_recurrent_state(last, layer)
             return out
-        if not by_rows and not is_compiling() and held.stride(-2) != 1:  # rows have been reordered
+        by_columns = not by_rows and held.ndim == 4  # a record has one layout
+        if by_columns and not is_compiling() and held.stride(-2) != 1:  # rows have been reordered
             held = self.cache.layers[layer].recurrent_states[0] = held.mT.contiguous().mT
         return run(*inputs, state=StatePool(held), **self.division)
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.attention import Attention
+from vllm.platforms import current_platform
 
 from attnpin.engine.pages import Layer
 from attnpin.engine.step import widened
@@ -25,7 +26,8 @@ class Caches(nn.Module):
         self.sizes = list(map(_sizes, found))
         self.layers: Any = nn.ModuleList()
         for index, layer in enumerate(found):
-            name, shapes = f"layers.{index}.cache", state_shapes(layer.module)
+            name = f"layers.{index}.cache"
+            shapes = state_shapes(layer.module, current_platform.device_type)
             self.layers.append(_paged(layer, name) if shapes is None else StateLayer(shapes, name))
 
     def serve(self, found: list[Layer], dtype: torch.dtype) -> None:

@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedConfig
 from vllm.model_executor.model_loader import BaseModelLoader
+from vllm.platforms import current_platform
 from vllm.transformers_utils.config_parser_base import ConfigParserBase
 
 from attnpin.hf.mixers import state_shapes
@@ -128,7 +129,8 @@ def _state_shapes(config: Any, trust_remote_code: bool) -> list[Any]:
         model = _auto_class(config).from_config(
             copy.deepcopy(config), trust_remote_code=trust_remote_code
         )
-    return list(dict.fromkeys(filter(None, map(state_shapes, model.modules()))))
+    shapes = (state_shapes(module, current_platform.device_type) for module in model.modules())
+    return list(dict.fromkeys(filter(None, shapes)))
 
 
 def _overridden(config: Any, overrides: Any) -> Any:

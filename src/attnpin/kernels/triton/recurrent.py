@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attnpin.kernels.recurrent import Convolution, Division, Scan
+from attnpin.kernels.triton import chunked as chunked
 from attnpin.kernels.triton import convolution as convolving
 from attnpin.kernels.triton import primitives
 from attnpin.kernels.triton import scan as scanning
