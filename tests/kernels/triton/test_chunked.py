@@ -171,7 +171,8 @@ def test_packed_documents_stay_apart(case, kind, dtype, cut):
 )
 def test_documents_with_holes_and_nans_between_them(case, device, block, monkeypatch):
     """With the plan's blocks so short that documents end within, at and past their ends."""
-    monkeypatch.setattr(plan.BLOCK, "value", block)
+    if not ON_GPU:  # where a compiled kernel's constants can't change
+        monkeypatch.setattr(plan.BLOCK, "value", block)
     lengths = [1, CHUNK, 2, 2 * CHUNK + 1, 3]
     real = torch.arange(sum(lengths) + 12, device=device) % 10 != 0
     ids = torch.full(real.shape, 4, device=device)

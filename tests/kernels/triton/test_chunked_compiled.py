@@ -16,8 +16,8 @@ from attnpin.kernels.recurrent import Division, Scan, record_width
 from attnpin.kernels.triton import chunked
 
 FLOAT, BFLOAT, HALF = torch.float32, torch.bfloat16, torch.float16
-# Bytes of stack for each thread, in bfloat16 on Hopper.
-MOST_SPILLED = {"plan": 0, "prepare": 64, "walk": 64, "walk_back": 0, "gradients": 320}
+# Bytes of stack for each thread, in bfloat16 on Hopper. The last is for Triton 3.6.
+MOST_SPILLED = {"plan": 0, "prepare": 64, "walk": 64, "walk_back": 0, "pairs": 0, "keys": 256}
 _FLOAT_SUM = r'"tt\.reduce".*axis = (\d+).*\n.*\n.*arith\.addf.*\n.*\n.*\(tensor<([\dx]+)xf32'
 
 
@@ -79,7 +79,7 @@ def test_hopper_has_its_own_instruction_and_little_spilling(passes, V, delta):
         name = kernel.name.removesuffix("_kernel")
         assert_sound(kernel, 90, BFLOAT)
         assert registers_and_spills(kernel)[1] <= MOST_SPILLED[name], name
-        if name not in ("plan", "prepare"):
+        if name in ("walk", "walk_back", "keys"):
             assert any(kind.startswith("wgmma") for kind in matrix_instructions(kernel)), name
             assert not ptxas_complaints(kernel), name
     if "prefill" in passes:
@@ -99,7 +99,7 @@ def test_hopper_has_its_own_instruction_and_little_spilling(passes, V, delta):
 )
 def test_other_gpus_heads_and_dtypes(arch, K, V, delta, dtype):
     kernels = compiled(arch, ["decode", "prefill", "backward"], K, V, delta, dtype)
-    assert len(kernels) == 11
+    assert len(kernels) == 12
     for kernel in kernels:
         assert_sound(kernel, arch, dtype)
     assert_decoding_has_prefills_instructions(kernels)

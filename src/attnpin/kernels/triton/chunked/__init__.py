@@ -16,8 +16,8 @@ from attnpin.kernels.triton.chunked.tiles import FACTORS, Form, Work
 from attnpin.kernels.triton.launch import as_constants, ceil_div, contiguous, launch, power_of_two
 
 _NARROWEST = 16  # of a product's sides
-_PREPARE = {"num_warps": 4, "num_stages": 1}
-_GRADIENTS = {"num_warps": 8, "num_stages": 1}
+_SQUARE_TILES = {"num_warps": 4, "num_stages": 1}
+_WIDE_TILES = {"num_warps": 8, "num_stages": 1}
 
 
 class _Prepared(NamedTuple):
@@ -66,7 +66,8 @@ def _prepare(call: Scan, division: Division) -> _Prepared:
     inputs, shares = (q, k, v, g, beta.unsqueeze(-1)), max(ceil_div(B * S, max(N, 1) * CHUNK), 1)
     launch(
         forward.prepare_kernel, N * shares * H, v.device, inputs, tuple(x.stride() for x in inputs),
-        *_strided(initial), plan, work, call.scale, max(S, 1), H, G, shares, form, **_PREPARE,
+        *_strided(initial), plan, work, call.scale, max(S, 1), H, G, shares, form,
+        **_SQUARE_TILES,
     )  # fmt: skip
     return _Prepared(plan, work, form, shares, N * H * ceil_div(V, tile), options)
 
@@ -89,24 +90,29 @@ def scan_gradients(
     (B, S, H, V), (G, K), N = dout.shape, call.k_BSGK.shape[2:], division.sequences(dout)
     plan, work, form, shares, walkers, options = _prepare(call, division)
     R, width = len(plan.tokens_R), record_width(K, V)
-    updates, ys = (g.new_empty(R, H, V) for _ in range(2))
-    states, dstates = (g.new_empty(R // CHUNK + N, H, V, K) for _ in range(2))
+    states, squares = (R // CHUNK + N, H, V, K), (R, H, CHUNK)
+    shapes = [(R, H, V)] * 2 + [states] * 2 + [squares] * 2 + [(R, H)] * 3
+    back = backward.Back(*map(g.new_empty, shapes))
     launch(
         forward.walk_kernel, walkers, device, plan, work, None, *_strided(initial), None, None,
-        None, updates, states, H, G, False, form, **options,
+        None, back.updates_RHV, back.states, H, G, False, form, **options,
     )  # fmt: skip
     dout, dfinal = dout.contiguous(), contiguous(dfinal)
     dinitial = None if initial is None else initial.new_zeros(initial.shape)
     launch(
-        backward.walk_back_kernel, walkers, device, plan, work, dout, dfinal, dinitial, ys, dstates,
-        H, G, width, form, **options,
+        backward.walk_back_kernel, walkers, device, plan, work, back, dout, dfinal, dinitial, H, G,
+        width, form, **options,
     )  # fmt: skip
     for_each_head = g.new_empty(()).expand(B, S, G, H // G, K)
     like = (for_each_head, for_each_head, call.v_BSHV, g, call.beta_BSH)
-    dq, dk, dv, dg, dbeta = gradients = tuple(map(division.result_like, like))
+    dq, dk, dv, dg, dbeta = map(division.result_like, like)
+    common = ((dinitial, dfinal), call.scale, H, G, shares, width, form)
     launch(
-        backward.gradients_kernel, N * shares * H, device, plan, work, contiguous(call.skip_H),
-        dout, updates, ys, states, dstates, gradients, (dinitial, dfinal), call.scale, H, G, shares,
-        width, form, **_GRADIENTS,
+        backward.pairs_kernel, N * shares * H, device, plan, work, back, contiguous(call.skip_H),
+        dout, dv, *common, **_SQUARE_TILES,
+    )  # fmt: skip
+    launch(
+        backward.keys_kernel, N * shares * H, device, plan, work, back, dout, dq, dk, dg, dbeta,
+        *common, **_WIDE_TILES,
     )  # fmt: skip
     return dq, dk, dv, dg, dbeta, dinitial

@@ -154,7 +154,7 @@ def walk_kernel(
 ):  # fmt: skip
     """Writes `out`, or for the backward pass U and each chunk's first state.
 
-    Tiles are transposed, so that the state is a product's left operand and stays in registers.
+    Tiles are transposed, so that the state is a product's left operand, which may be registers.
     """
     number, head, column, leads = tile_of(H, FORM)
     sequence = load_sequence(plan, number)

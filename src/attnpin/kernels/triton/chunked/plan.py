@@ -37,6 +37,7 @@ class Chunk(NamedTuple):
     start: Any
     length: Any
     fresh: Any  # it starts a document other than its sequence's first
+    is_open: Any  # it is its sequence's last, and not full
     rows: Any  # [CHUNK], as are the rest
     valid: Any
     tokens: Any  # -1 for a row that is not a token of this call
@@ -53,20 +54,23 @@ def load_sequence(plan, sequence):
 @triton.jit
 def load_chunk(plan, sequence, index):
     entry = plan.chunks_R3 + (sequence.first + index) * 3
-    return rows_from(plan, tl.load(entry), tl.load(entry + 1), tl.load(entry + 2) != 0)
+    length, is_last = tl.load(entry + 1), index == sequence.chunks - 1
+    return _chunk(plan, tl.load(entry), length, tl.load(entry + 2) != 0, is_last & (length < CHUNK))
 
 
 @triton.jit
-def rows_from(plan, start, length, fresh):
+def _chunk(plan, start, length, fresh, is_open):
     rows, valid = start.to(tl.int64) + tl.arange(0, CHUNK), tl.arange(0, CHUNK) < length
-    return Chunk(start, length, fresh, rows, valid, tl.load(plan.tokens_R + rows, valid, -1))
+    tokens = tl.load(plan.tokens_R + rows, valid, -1)
+    return Chunk(start, length, fresh, is_open, rows, valid, tokens)
 
 
 @triton.jit
 def open_chunk(plan, sequence):
     """The last chunk, with no rows if it is full or there is none."""
     entry, exists = plan.chunks_R3 + (sequence.first + sequence.chunks - 1) * 3, sequence.chunks > 0
-    return rows_from(plan, tl.load(entry, exists, 0), tl.load(entry + 1, exists, 0) % CHUNK, False)
+    start, length = tl.load(entry, exists, 0), tl.load(entry + 1, exists, 0) % CHUNK
+    return _chunk(plan, start, length, False, True)
 
 
 @triton.jit

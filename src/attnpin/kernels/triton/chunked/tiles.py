@@ -19,7 +19,7 @@ class Form(NamedTuple):
     K: Any
     V: Any
     all_K: Any  # K, rounded up to a size that a product takes
-    tile: Any  # how much of V is taken at a time. No output's bits depend on it.
+    tile: Any  # how much of V a program takes from chunk to chunk. No output's bits depend on it.
     normalize: Any
     delta: Any
     float32: Any  # whether products stay off the tensor cores
