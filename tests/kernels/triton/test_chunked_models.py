@@ -135,7 +135,7 @@ def test_compiling_changes_no_bits(family):
 
 
 @EXHAUSTIVE
-def test_kimis_rule_keeps_a_plain_state_in_pages():
+def test_kimis_rule_keeps_a_plain_recurrent_state_in_pages():
     heads = {"linear_num_heads": 2, "linear_head_dim": 8, "num_key_value_heads": 4}
     kinds = {
         "layer_types": ["linear_attention", "full_attention"],
