@@ -27,6 +27,7 @@ from attnpin.bench.gpu.measuring import (
 )
 from attnpin.bench.padding import real_slots
 from attnpin.bench.work import OURS
+from attnpin.ops.scans import AsPinned
 
 SDPA = {"flash sdpa": [SDPBackend.FLASH_ATTENTION], "cudnn": [SDPBackend.CUDNN_ATTENTION]}
 _ANY_SDPA = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -128,7 +129,8 @@ def delta_rule(normal: Normal, tokens: int, heads: int, width: int) -> Contest:
     def peer(rule: Any) -> Tensor:
         return step(lambda *inputs: rule(*inputs, use_qk_l2norm_in_kernel=True)[0])
 
-    runs: dict[str, Run] = {OURS: partial(step, partial(ops.gated_delta_rule, normalize_qk=True))}
+    ours = partial(ops.gated_delta_rule, normalize_qk=True, state=AsPinned(None))
+    runs: dict[str, Run] = {OURS: partial(step, ours)}
     if find_spec("fla"):
         runs["fla"] = lambda: peer(import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule)
     runs["transformers"] = partial(peer, bare(torch_chunk_gated_delta_rule))
