@@ -129,7 +129,8 @@ def delta_rule(normal: Normal, tokens: int, heads: int, width: int) -> Contest:
     def peer(rule: Any) -> Tensor:
         return step(lambda *inputs: rule(*inputs, use_qk_l2norm_in_kernel=True)[0])
 
-    ours = partial(ops.gated_delta_rule, normalize_qk=True, state=AsPinned(None))
+    state: Any = AsPinned(None)
+    ours = partial(ops.gated_delta_rule, normalize_qk=True, state=state)
     runs: dict[str, Run] = {OURS: partial(step, ours)}
     if find_spec("fla"):
         runs["fla"] = lambda: peer(import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule)
