@@ -58,10 +58,41 @@ struct Matmul {
 };
 
 struct Norm {
-  Tensor x, out;        // [R, N]
+  Tensor x;             // [R, N]
   Tensor weight, bias;  // [N], optional
   float eps, weight_offset;
   bool center;
+};
+
+struct NormGradients {
+  Tensor out, carried;     // given; carried is optional, and is added to x's
+  Tensor x, weight, bias;  // the last two are optional
+};
+
+// out = activation(gate) * up. All are [R, N].
+struct Gated {
+  Tensor gate, up, out;
+  Tensor dgate, dup;  // optional; with them, out holds its gradient
+};
+
+// Turns each pair of elements half a span apart.
+struct Rotation {
+  Tensor q, k, q_out, k_out;  // [B, H or G, S, D]
+  Tensor cos, sin;            // [B or 1, S, span or span / 2]
+  i64 span;                   // the elements after it are copied
+  bool transposed;            // for the gradient
+};
+
+// T tokens, each with C choices among X experts.
+struct Routing {
+  Tensor chances;          // [T, X] float32; `route` first scales each row to a sum of 1
+  Tensor weights, chosen;  // [T, C]
+  bool normalize;          // the weights too
+};
+
+struct Choices {
+  Tensor tokens, rows;     // [T, N], [T * C, N]
+  Tensor places, weights;  // [T, C]: each choice's row, and its optional factor
 };
 
 enum class Activation { silu, sigmoid, gelu, gelu_tanh, softplus };
@@ -143,7 +174,16 @@ struct Kernels {
                              const AttentionGradients&);
   void (*matmul)(const Context&, const Matmul&);
   void (*row_sum)(const Context&, const Tensor& x, const Tensor& out);
-  void (*norm)(const Context&, const Norm&);
+  void (*norm)(const Context&, const Norm&, const Tensor& first, const Tensor& second,
+               const Tensor& out);
+  void (*norm_backward)(const Context&, const Norm&, const NormGradients&);
+  void (*gated)(const Context&, Activation, const Gated&);
+  void (*rotate)(const Context&, const Rotation&);
+  void (*route)(const Context&, const Routing&);
+  void (*route_backward)(const Context&, const Routing&, const Tensor& out);
+  void (*sort_choices)(const Tensor& chosen, const Tensor& places, const Tensor& ends);
+  void (*combine_choices)(const Context&, const Choices&);
+  void (*spread_choices)(const Context&, const Choices&, const Tensor& others, const Tensor& dots);
   // With `grad`, gives the gradient of x.
   void (*activation)(const Context&, Activation, const Tensor& x, const Tensor& grad,
                      const Tensor& out);

@@ -168,13 +168,92 @@ void row_sum(Set set, int threads, View x_view, View out_view) {
   });
 }
 
-void norm(Set set, int threads, View x, View weight, View bias, float eps, bool center,
-          float weight_offset, View out) {
-  const Norm call{tensor(x, 2), tensor(out, 2), tensor(weight), tensor(bias),
-                  eps,          weight_offset,  center};
+void norm(Set set, int threads, float eps, bool center, float weight_offset, View x, View weight,
+          View bias, View first_view, View second_view, View out_view) {
+  const Norm call{tensor(x, 2), tensor(weight), tensor(bias), eps, weight_offset, center};
+  const Tensor first = tensor(first_view, 2), second = tensor(second_view, 2);
+  const Tensor out = tensor(out_view, 2);
+  run([=] {
+    check(call, first, second, out);
+    set.kernels->norm(context(set, threads), call, first, second, out);
+  });
+}
+
+void norm_backward(Set set, int threads, float eps, bool center, float weight_offset, View x,
+                   View weight, View dout, View carried, View dx, View dweight, View dbias) {
+  const Norm call{tensor(x, 2), tensor(weight), Tensor{}, eps, weight_offset, center};
+  const NormGradients grad{tensor(dout, 2), tensor(carried, 2), tensor(dx, 2), tensor(dweight),
+                           tensor(dbias)};
+  run([=] {
+    check(call, grad);
+    set.kernels->norm_backward(context(set, threads), call, grad);
+  });
+}
+
+void gated(Set set, int threads, int kind, View gate, View up, View out, View dgate, View dup) {
+  const Gated call{tensor(gate, 2), tensor(up, 2), tensor(out, 2), tensor(dgate, 2),
+                   tensor(dup, 2)};
   run([=] {
     check(call);
-    set.kernels->norm(context(set, threads), call);
+    prepare(call.dgate ? call.dgate : call.out);
+    if (call.dup) prepare(call.dup);
+    set.kernels->gated(context(set, threads), Activation(kind), call);
+  });
+}
+
+void rotate(Set set, int threads, i64 span, bool transposed, View q, View k, View cos, View sin,
+            View q_out, View k_out) {
+  const Rotation call{tensor(q),   tensor(k),   tensor(q_out), tensor(k_out),
+                      tensor(cos), tensor(sin), span,          transposed};
+  run([=] {
+    check(call);
+    set.kernels->rotate(context(set, threads), call);
+  });
+}
+
+void route(Set set, int threads, bool normalize, View chances, View weights, View chosen) {
+  const Routing call{tensor(chances), tensor(weights), tensor(chosen), normalize};
+  run([=] {
+    check(call);
+    set.kernels->route(context(set, threads), call);
+  });
+}
+
+void route_backward(Set set, int threads, bool normalize, View chances, View grad, View chosen,
+                    View out_view) {
+  const Routing call{tensor(chances), tensor(grad), tensor(chosen), normalize};
+  const Tensor out = tensor(out_view);
+  run([=] {
+    check(call, out);
+    set.kernels->route_backward(context(set, threads), call, out);
+  });
+}
+
+void sort_choices(Set set, View chosen_view, View places_view, View ends_view) {
+  const Tensor chosen = tensor(chosen_view, 1), places = tensor(places_view, 1);
+  const Tensor ends = tensor(ends_view);
+  run([=] {
+    check_sorting(chosen, places, ends);
+    set.kernels->sort_choices(chosen, places, ends);
+  });
+}
+
+void combine_choices(Set set, int threads, View tokens, View rows, View places, View weights) {
+  const Choices call{tensor(tokens), tensor(rows), tensor(places), tensor(weights)};
+  run([=] {
+    check(call, Tensor{}, Tensor{});
+    set.kernels->combine_choices(context(set, threads), call);
+  });
+}
+
+void spread_choices(Set set, int threads, View tokens, View rows, View places, View weights,
+                    View others_view, View dots_view) {
+  const Choices call{tensor(tokens), tensor(rows), tensor(places), tensor(weights)};
+  const Tensor others = tensor(others_view), dots = tensor(dots_view);
+  run([=] {
+    check(call, others, dots);
+    prepare(call.rows);
+    set.kernels->spread_choices(context(set, threads), call, others, dots);
   });
 }
 
@@ -329,6 +408,14 @@ NB_MODULE(_core, module) {
   define(methods, "linear", linear);
   define(methods, "row_sum", row_sum);
   define(methods, "norm", norm);
+  define(methods, "norm_backward", norm_backward);
+  define(methods, "gated", gated);
+  define(methods, "rotate", rotate);
+  define(methods, "route", route);
+  define(methods, "route_backward", route_backward);
+  define(methods, "sort_choices", sort_choices);
+  define(methods, "combine_choices", combine_choices);
+  define(methods, "spread_choices", spread_choices);
   define(methods, "activation", activation);
   define(methods, "logprobs", logprobs);
   define(methods, "logprobs_backward", logprobs_backward);

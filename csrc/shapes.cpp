@@ -28,6 +28,12 @@ void require_indices(const Tensor& x, const char* name, std::initializer_list<i6
   require_of(name, x.dtype == DType::i32 || x.dtype == DType::i64, "must be int32 or int64");
 }
 
+void require_below(const Tensor& x, const char* name, i64 end) {
+  for (i64 i = 0; i < x.size[0]; ++i)
+    for (i64 j = 0; j < x.size[1]; ++j)
+      require_of(name, x.index(i, j) >= 0 && x.index(i, j) < end, "holds an index out of range");
+}
+
 void require_flags(const Tensor& x, const char* name, std::initializer_list<i64> shape) {
   require_shape(x, name, shape);
   require_of(name, x.dtype == DType::boolean, "must be boolean");
@@ -139,12 +145,79 @@ void check(const Matmul& call) {
             "a and b must be contiguous along their rows or their columns");
 }
 
-void check(const Norm& call) {
+void check(const Norm& call, const Tensor& first, const Tensor& second, const Tensor& out) {
   const i64 rows = call.x.size[0], length = call.x.size[1];
   require_rows(call.x, "x", {rows, length});
-  require_rows(call.out, "out", {rows, length});
+  require_rows(out, "out", {rows, length});
+  if (first) require_rows(first, "a term", {rows, length});
+  if (first) require_rows(second, "a term", {rows, length});
   if (call.weight) require_rows(call.weight, "weight", {length});
   if (call.bias) require_rows(call.bias, "bias", {length});
+}
+
+void check(const Norm& call, const NormGradients& grad) {
+  check(call, grad.out, grad.carried ? grad.carried : grad.out, grad.x);
+  require(bool(grad.out), "the gradient of out must be given");
+  if (grad.weight) require_rows(grad.weight, "the gradient of weight", {call.x.size[1]});
+  if (grad.bias) require_rows(grad.bias, "the gradient of bias", {call.x.size[1]});
+}
+
+void check(const Gated& call) {
+  const i64 rows = call.gate.size[0], length = call.gate.size[1];
+  for (const Tensor* x : {&call.gate, &call.up, &call.out})
+    require_rows(*x, "a gate's tensor", {rows, length});
+  if (!call.dgate) return;
+  for (const Tensor* x : {&call.dgate, &call.dup})
+    require_rows(*x, "a gate's gradient", {rows, length});
+}
+
+void check(const Rotation& call) {
+  const auto [b, h, s, d] = call.q.size;
+  for (const Tensor* x : {&call.q, &call.q_out}) require_rows(*x, "q", {b, h, s, d});
+  for (const Tensor* x : {&call.k, &call.k_out}) require_rows(*x, "k", {b, call.k.size[1], s, d});
+  const i64 entries = call.cos.size[0] == 1 ? 1 : b, angles = call.cos.size[2];
+  require_rows(call.cos, "cos", {entries, s, angles});
+  require_rows(call.sin, "sin", {entries, s, angles});
+  require(call.span % 2 == 0 && call.span <= d && (angles == call.span || 2 * angles == call.span),
+          "the span must be even, within a head, and once or twice the number of angles");
+}
+
+void check(const Routing& call) {
+  const i64 tokens = call.chances.size[0], experts = call.chances.size[1];
+  const i64 choices = call.chosen.size[1];
+  require_float32_rows(call.chances, "chances", {tokens, experts});
+  require_rows(call.weights, "weights", {tokens, choices});
+  require_indices(call.chosen, "chosen", {tokens, choices});
+  require(call.chosen.dtype == DType::i64, "chosen must be int64");
+  require(choices >= 1 && choices <= experts, "a token must choose from one to all experts");
+}
+
+void check(const Routing& call, const Tensor& out) {
+  check(call);
+  require_rows(out, "out", {call.chances.size[0], call.chances.size[1]});
+  require_below(call.chosen, "chosen", call.chances.size[1]);
+}
+
+void check_sorting(const Tensor& chosen, const Tensor& places, const Tensor& ends) {
+  require_indices(chosen, "chosen", {chosen.size[0]});
+  require_indices(places, "places", {chosen.size[0]});
+  require_indices(ends, "ends", {ends.size[0]});
+  require(places.dtype == DType::i64 && ends.dtype == DType::i32,
+          "places must be int64, and ends int32");
+  require(chosen.size[0] <= kMostTokens, "there may be at most 2**29 choices. Split the input.");
+}
+
+void check(const Choices& call, const Tensor& others, const Tensor& dots) {
+  const i64 tokens = call.tokens.size[0], length = call.tokens.size[1];
+  const i64 choices = call.places.size[1];
+  require_rows(call.tokens, "tokens", {tokens, length});
+  require_indices(call.places, "places", {tokens, choices});
+  require(choices >= 1, "a token must have a choice");
+  require_rows(call.rows, "rows", {tokens * choices, length});
+  if (call.weights) require_rows(call.weights, "weights", {tokens, choices});
+  if (others) require_rows(others, "rows", {tokens * choices, length});
+  if (others) require_rows(dots, "dots", {tokens, choices});
+  require_below(call.places, "places", tokens * choices);
 }
 
 void check(const Elementwise& call) {

@@ -17,7 +17,14 @@ void require_float32(const Tensor& x, const char* name, std::initializer_list<i6
 void check(const Attention& call);
 void check(const Attention& call, const AttentionGradients& grad);
 void check(const Matmul& call);
-void check(const Norm& call);
+void check(const Norm& call, const Tensor& first, const Tensor& second, const Tensor& out);
+void check(const Norm& call, const NormGradients& grad);
+void check(const Gated& call);
+void check(const Rotation& call);
+void check(const Routing& call);
+void check(const Routing& call, const Tensor& out);
+void check_sorting(const Tensor& chosen, const Tensor& places, const Tensor& ends);
+void check(const Choices& call, const Tensor& others, const Tensor& dots);
 void check(const Elementwise& call);
 void check(const Logprobs& call);
 void check(const Division& division, i64 batch, i64 length);

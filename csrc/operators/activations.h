@@ -1,7 +1,7 @@
 // Activations and their gradients. The last partial vector takes the same path as the others.
 #pragma once
 
-#include "../simd/math.h"
+#include "rows.h"
 
 namespace attnpin::ATTNPIN_ISA {
 
@@ -54,6 +54,37 @@ inline void activation(const Context& context, Activation kind, const Tensor& x,
             Range{0, x.size[0]}.piece(task, kShare));
       });
     });
+  });
+}
+
+// Rounds after the activation and after each product, as separate operators do.
+template <Activation Kind>
+void gate_row(const Gated& call, i64 r) {
+  const i64 length = call.gate.size[1];
+  const AnyRow gate(call.gate, r), up(call.up, r), out(call.out, r);
+  const AnyRow dgate(call.dgate, r), dup(call.dup, r);
+  if (!call.dgate) {
+    for (i64 at = 0; at < length; at += kLanes) {
+      const i64 count = length - at;
+      const Vec value = rounded(gate.dtype, activate<Kind>(gate.get(at, count)).value);
+      out.set(at, value * up.get(at, count), count);
+    }
+    return;
+  }
+  for (i64 at = 0; at < length; at += kLanes) {
+    const i64 count = length - at;
+    const Activated gated = activate<Kind>(gate.get(at, count));
+    const Vec grad = out.get(at, count);
+    dgate.set(at, gated.slope * rounded(gate.dtype, grad * up.get(at, count)), count);
+    dup.set(at, grad * rounded(gate.dtype, gated.value), count);
+  }
+}
+
+inline void gated(const Context& context, Activation kind, const Gated& call) {
+  if (call.gate.size[1] == 0) return;
+  with_constant<int(Activation::softplus) + 1>(int(kind) + 1, [&](auto number) {
+    each_row_number(context, call.gate.size[0], call.gate.size[1],
+                    [&](i64 r) { gate_row<Activation(decltype(number)::value - 1)>(call, r); });
   });
 }
 

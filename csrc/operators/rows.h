@@ -5,16 +5,32 @@
 
 namespace attnpin::ATTNPIN_ISA {
 
+// One row of a tensor whose dtype is known only at run time.
+struct AnyRow {
+  DType dtype;
+  char* data;
+
+  ATTNPIN_INLINE AnyRow(const Tensor& x, i64 a, i64 b = 0, i64 c = 0)
+      : dtype(x.dtype), data(x.at(a, b, c)) {}
+  ATTNPIN_INLINE Vec get(i64 at, i64 count) const { return read(dtype, data, at, count); }
+  ATTNPIN_INLINE void set(i64 at, Vec x, i64 count) const { write(dtype, data, at, x, count); }
+};
+
+template <class Body>
+void each_row_number(const Context& context, i64 rows, i64 length, const Body& body) {
+  const i64 share = ceil_div(1 << 15, max(1, length));
+  parallel_for(context.threads, ceil_div(rows, share), [&](i64 task) {
+    const Range some = Range{0, rows}.piece(task, share);
+    for (i64 r = some.begin; r < some.end; ++r) body(r);
+  });
+}
+
 // Calls body(row number, the row's elements as their own type) for each row of x.
 template <class Body>
 void each_row(const Context& context, const Tensor& x, const Body& body) {
-  const Range rows{0, x.size[0]};
-  const i64 share = ceil_div(1 << 15, max(1, x.size[1]));
   with_type(x.dtype, [&](auto type) {
-    parallel_for(context.threads, ceil_div(rows.end, share), [&](i64 task) {
-      const Range some = rows.piece(task, share);
-      for (i64 r = some.begin; r < some.end; ++r) body(r, x.at<const decltype(type)>(r));
-    });
+    each_row_number(context, x.size[0], x.size[1],
+                    [&](i64 r) { body(r, x.at<const decltype(type)>(r)); });
   });
 }
 
@@ -22,30 +38,6 @@ inline void row_sum(const Context& context, const Tensor& x, const Tensor& out) 
   each_row(context, x, [&](i64 r, const auto* row) {
     *out.at<float>(r) =
         sum_row(x.size[1], [&](i64 at, i64 count) { return read(row + at, count); });
-  });
-}
-
-inline void norm(const Context& context, const Norm& arguments) {
-  if (arguments.x.size[1] == 0) return;  // however many rows there are
-  each_row(context, arguments.x, [&](i64 r, const auto* row) {
-    const Norm call = arguments;
-    const i64 length = call.x.size[1];
-    const auto element = [&](i64 at, i64 count) { return read(row + at, count); };
-    const float mean = call.center ? sum_row(length, element) / float(length) : 0.0f;
-    const float squares = sum_row(length, [&](i64 at, i64 count) {
-      const Vec x = element(at, count) - mean;
-      return x * x;
-    });
-    const float inverse = 1.0f / __builtin_sqrtf(squares / float(length) + call.eps);
-    char* out = call.out.at(r);
-    for (i64 at = 0; at < length; at += kLanes) {
-      const i64 count = length - at;
-      Vec y = (element(at, count) - mean) * inverse;
-      if (call.weight)
-        y *= read(call.weight.dtype, call.weight.data, at, count) + call.weight_offset;
-      if (call.bias) y += read(call.bias.dtype, call.bias.data, at, count);
-      write(call.out.dtype, out, at, y, count);
-    }
   });
 }
 

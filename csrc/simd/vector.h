@@ -235,6 +235,13 @@ ATTNPIN_INLINE void write(DType dtype, char* row, i64 at, Vec x, i64 count) {
   write(reinterpret_cast<Float16*>(row) + at, x, count);
 }
 
+// What writing x in this dtype and reading it back would give.
+ATTNPIN_INLINE Vec rounded(DType dtype, Vec x) {
+  if (dtype == DType::f32) return x;
+  if (dtype == DType::bf16) return widen(narrow(x, BFloat16{}), BFloat16{});
+  return widen(narrow(x, Float16{}), Float16{});
+}
+
 ATTNPIN_INLINE void transpose(Vec (&x)[kLanes]) {
 #if defined(ATTNPIN_AVX512)
   Vec t[16];

@@ -35,8 +35,9 @@ def test_function_modes_can_be_found_and_stepped_round():
 
 def test_observers_can_be_told():
     def observers(x):
-        names = ("dispatch_modes_open", "is_jit_tracing", "is_transforming", "has_dual_level")
+        names = ("dispatch_modes_open", "is_jit_tracing", "is_transforming")
         seen.append([name for name in names if getattr(internals, name)()])
+        seen[-1] += ["dual_level"] * (internals.dual_level() >= 0)
         return x
 
     seen, x = [], torch.ones(1)
@@ -48,7 +49,7 @@ def test_observers_can_be_told():
     torch.vmap(observers)(x)
     with forward_ad.dual_level():
         observers(x)
-    assert seen == [[], ["dispatch_modes_open"], [], ["is_transforming"], ["has_dual_level"]]
+    assert seen == [[], ["dispatch_modes_open"], [], ["is_transforming"], ["dual_level"]]
 
 
 def test_writes_and_views_can_be_told():

@@ -26,6 +26,7 @@ GROUPS: dict[str, Group] = {
     "dispatch": dispatch,
     **WITH_TRANSFORMERS,
 }
+COUNTS = "counts"  # which times nothing, and needs transformers too
 LLAMA_CPP = "llama.cpp"
 # These take the model that is given, in float32.
 WITH_MODEL: dict[str, Callable[[Any, Sizes], Iterator[Work]]] = {

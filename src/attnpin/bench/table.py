@@ -6,6 +6,7 @@ from itertools import groupby
 from rich import box
 from rich.table import Table
 
+from attnpin.bench.counts import Count
 from attnpin.bench.machine import Machine
 from attnpin.bench.results import Entry, Result
 from attnpin.bench.work import OURS
@@ -50,3 +51,14 @@ def tables(results: list[Result]) -> list[Table]:
                 table.add_row(f"  runs {result.tokens_run_over_needed:.2f} times the tokens needed")
         made.append(table)
     return made
+
+
+def table_of_counts(counts: list[Count]) -> Table:
+    title = "counts for one Qwen3 layer"
+    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    table.add_column("count")
+    for name in (OURS, "stock"):
+        table.add_column(name, justify="right")
+    for count in counts:
+        table.add_row(count.what, str(count.attnpin), str(count.stock))
+    return table

@@ -9,16 +9,16 @@ from typing import Annotated
 import torch
 import typer
 
-from attnpin.bench import llama_cpp, plot, table
+from attnpin.bench import counts, llama_cpp, plot, table
 from attnpin.bench.attention import QUICK, Sizes
-from attnpin.bench.groups import GROUPS, LLAMA_CPP, WITH_MODEL, WITH_TRANSFORMERS
+from attnpin.bench.groups import COUNTS, GROUPS, LLAMA_CPP, WITH_MODEL, WITH_TRANSFORMERS
 from attnpin.bench.machine import measure_machine
 from attnpin.bench.results import measure
 from attnpin.bench.work import Work
 from attnpin.cli.loading import load_model
 from attnpin.cli.output import Json, PlainConsole, echo, print_json
 
-_NAMES = (*GROUPS, *WITH_MODEL)
+_NAMES = (*GROUPS, COUNTS, *WITH_MODEL)
 
 
 def bench(
@@ -40,6 +40,10 @@ def bench(
 ) -> None:
     """Time attnpin's CPU kernels beside PyTorch's own, interleaved in one run."""
     names = _chosen(only, model)
+    if plot_path is not None and names == [COUNTS]:
+        raise ValueError(
+            f"--plot draws speed-ups, and {COUNTS!r} times nothing. Add another group."
+        )
     figure = None if plot_path is None else plot.new_figure(plot_path)
     if threads is not None:
         torch.set_num_threads(threads)
@@ -59,20 +63,23 @@ def bench(
         for each in group:
             echo(f"{each.group}: {each.case}", err=True)
             results.append(measure(each, budget_s=0.1 if quick else 2.0))
+    counted = counts.counts() if COUNTS in names else []
 
     if as_json:
-        print_json({"machine": asdict(machine), "results": [asdict(each) for each in results]})
+        report = {"machine": asdict(machine), "results": [asdict(each) for each in results]}
+        print_json(report | ({COUNTS: [asdict(each) for each in counted]} if counted else {}))
     else:
         console = PlainConsole()
         if not console.is_terminal:
             console.width = 120
-        console.print(table.headline(machine), "", *table.tables(results), sep="\n")
+        tables = table.tables(results) + ([table.table_of_counts(counted)] if counted else [])
+        console.print(table.headline(machine), "", *tables, sep="\n")
     if plot_path is not None:
         plot.draw(figure, results, machine, plot_path)
 
 
 def _chosen(only: str | None, model: str | None) -> list[str]:
-    missing = [] if find_spec("transformers") else list(WITH_TRANSFORMERS)
+    missing = [] if find_spec("transformers") else [*WITH_TRANSFORMERS, COUNTS]
     if only is None:
         if missing:
             echo(f"Without transformers, these groups are left out: {', '.join(missing)}", err=True)

@@ -7,6 +7,7 @@ directly wherever they are needed. The contract tests cover them too.
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -29,6 +30,7 @@ WRAPPED = (COMPILED, "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 assert_async = torch._assert_async
 dispatch_modes_open = torch._C._len_torch_dispatch_stack
+dual_level = partial(getattr, forward_ad, "_current_level")  # -1 unless forward mode is on
 function_modes_enabled = torch._C._is_torch_function_mode_enabled
 is_jit_tracing = torch._C._is_tracing
 is_transforming = torch._C._are_functorch_transforms_active
@@ -55,11 +57,6 @@ def is_collective(operator: Any) -> bool:
 def wait_for(result: Tensor) -> Tensor:
     """A functional collective's."""
     return torch.ops._c10d_functional.wait_tensor(result)
-
-
-def has_dual_level() -> bool:
-    """Whether forward-mode differentiation is on."""
-    return forward_ad._current_level >= 0
 
 
 def version_of(x: Tensor) -> int:

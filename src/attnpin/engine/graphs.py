@@ -43,6 +43,7 @@ class Graphs:
         self.asked: Counter[int] = Counter()
         self.snapshot: DeepSnapshot | None = None
         self.may_record = True
+        self.has_replayed = False  # the last step, so none of the model's code ran in it
 
     def on_trial(self) -> int | None:
         """The rows of a graph with which to try them all. Ranks give one answer, kept or not."""
@@ -54,9 +55,13 @@ class Graphs:
             self.forget()
         return next(reversed(self.recorded), None)
 
-    def rows_for(self, rows: int) -> int:
-        """How many the caller must pad its next step to."""
-        self._check_snapshot()
+    def rows_for(self, rows: int, undisturbed: bool = False) -> int:
+        """How many the caller must pad its next step to.
+
+        `undisturbed` promises that no code of the model's or the user's has run since the last.
+        """
+        if not (undisturbed and self.has_replayed):
+            self._check_snapshot()
         own = bucket(rows)
         self.asked[own] += 1
         if self.is_split:  # ranks must send each other as many, whatever each has recorded
@@ -78,7 +83,8 @@ class Graphs:
         """
         if memory != self.memory:
             self.memory, self.recorded = memory, {}
-        if rows in self.recorded and not recording.OPEN:
+        self.has_replayed = rows in self.recorded and not recording.OPEN
+        if self.has_replayed:
             found, held = self.recorded[rows] = self.recorded.pop(rows)
             for old, new in zip(held, inputs, strict=True):
                 old.copy_(new, non_blocking=True)

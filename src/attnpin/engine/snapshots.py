@@ -1,12 +1,12 @@
 """All that a recorded step has taken for granted, apart from the weights' values."""
 
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from attnpin.invariance.trust import Snapshot
-
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+from attnpin.invariance.trust import Snapshot, own_settings
 
 
 class DeepSnapshot(Snapshot):
@@ -19,11 +19,9 @@ class DeepSnapshot(Snapshot):
         super().__init__(root)
         found: dict[int, Any] = {}
         for module in root.modules():
-            for name in vars(module).keys() - _OF_EVERY_MODULE:
-                value = vars(module)[name]
+            for name, value in own_settings(module).items():
                 _collect(getattr(value, "__dict__", None) if name == "config" else value, found)
-        self.tables += found.values()
-        self.copies += [table.copy() for table in found.values()]
+        self.watch(found.values())
         self.held = [x for m in root.modules() for x in (m._parameters, m._buffers) if x]
         self.places = self._places()
 
@@ -31,12 +29,12 @@ class DeepSnapshot(Snapshot):
         return super().holds() and self._places() == self.places
 
     def _places(self) -> list[Any]:
-        tensors = (x for table in self.held for x in table.values() if x is not None)
-        return [(_address(x), x.dtype) for x in tensors]
-
-
-def _address(x: Any) -> int:
-    return x.data_ptr() or (x.to_local().data_ptr() if hasattr(x, "to_local") else 0)
+        every = chain.from_iterable(map(dict.values, self.held))
+        tensors: list[Any] = [x for x in every if x is not None]
+        addresses = list(map(Tensor.data_ptr, tensors))
+        sharded = () if all(addresses) else (x for x in tensors if hasattr(x, "to_local"))
+        addresses += (x.to_local().data_ptr() for x in sharded)
+        return [addresses, list(map(attrgetter("dtype"), tensors))]
 
 
 def _collect(value: Any, found: dict[int, Any]) -> None:

@@ -24,6 +24,7 @@ from attnpin.engine.pages import SPARE, Pages
 from attnpin.engine.runner import Runner
 from attnpin.invariance.weights import SPLIT_MARK
 
+_TRIAL_SLOTS = 2  # with a page each
 # For each pin that has been tested: its models' traits at the time, and what was found.
 _tested: WeakKeyDictionary[Any, tuple[Any, str | None]] = WeakKeyDictionary()
 
@@ -32,29 +33,37 @@ class Steps:
     def __init__(self, root: Any, pages: Pages) -> None:
         self.runner, self.pages, self.form = Runner(root), pages, _form(root)
         self.graphs = Graphs(root, pages.device, SPLIT_MARK in vars(root))
+        self.rows_on_trial: int | None = None  # of a graph that the next prefill must try
+        self.has_prefilled = False  # since the last decoding step
 
     def prefill(self, slots: list[int], prompts: list[np.ndarray]) -> Tensor:
         """`[N, V]`: the logits that follow each prompt."""
+        rows, self.rows_on_trial, self.has_prefilled = self.rows_on_trial, None, True
+        if rows is not None:
+            needed = sum(-(-len(ids) // self.pages.page) for ids in prompts)
+            if needed + _TRIAL_SLOTS <= len(self.pages.free_pages):
+                return self._prefill_with_trial(slots, prompts, rows)
+            self._prefill_with_trial([], [], rows)  # a cache that grew would end the graphs
         return self.pages.feed(self._last_logits, slots, prompts)
 
-    def decode(self, slots_N: np.ndarray, ids_N: np.ndarray) -> Tensor:
-        """`[N, V]`, which the next call may overwrite."""
-        return self._decode(slots_N, ids_N, self.graphs.rows_for(len(slots_N)))
+    def decode(self, slots_N: np.ndarray, ids_N: np.ndarray, undisturbed: bool = False) -> Tensor:
+        """`[N, V]`, which the next call may overwrite. `undisturbed` is as for `Graphs`."""
+        rows = self.graphs.rows_for(len(slots_N), undisturbed and not self.has_prefilled)
+        self.has_prefilled = False
+        return self._decode(slots_N, ids_N, rows)
 
-    def check_graphs(self) -> None:
-        """Drop them unless one still gives an eager pass's bits: any code may have been patched."""
-        rows = self.graphs.on_trial()
-        if rows is None:
-            return
+    def _prefill_with_trial(self, slots: list[int], prompts: list[np.ndarray], rows: int) -> Tensor:
+        """Drop the graphs unless one still gives eager bits: any code may have been patched."""
         ids_T = fixed_tokens(2, self.runner.root.config.get_text_config().vocab_size)
-        slots = [self.pages.start(), self.pages.start()]
-        expected_V = self.prefill(slots, [ids_T[:1], ids_T])[1]
+        own = [self.pages.start() for _ in range(_TRIAL_SLOTS)]
+        logits_NV = self.pages.feed(self._last_logits, slots + own, [*prompts, ids_T[:1], ids_T])
         is_replayed = rows in self.graphs.recorded
-        found_V = self._decode(np.array(slots[:1]), ids_T[1:], rows)[0]
-        if not (is_replayed and torch.equal(found_V, expected_V)):
+        found_V = self._decode(np.array(own[:1]), ids_T[1:], rows)[0]
+        if not (is_replayed and torch.equal(found_V, logits_NV[-1])):
             self.graphs.forget()
-        for slot in slots:
+        for slot in own:
             self.pages.drop(slot)
+        return logits_NV[:-_TRIAL_SLOTS]
 
     def _decode(self, slots_N: np.ndarray, ids_N: np.ndarray, rows: int) -> Tensor:
         count = len(slots_N)
@@ -69,15 +78,16 @@ class Steps:
 
 @contextmanager
 def borrowed(root: Any, slots: int, pages: int, width: int) -> Iterator[Steps]:
-    """With room for `width` pages a slot. A call that overlaps another, or follows an error,
-    starts anew."""
+    """With room for `width` pages a slot. Begin with a prefill. A call that overlaps another, or
+    follows an error, starts anew."""
+    slots += _TRIAL_SLOTS
     pin: Any = pin_of(root)
     steps, device = pin.kept.pop(root, None), compute_device(root)
     if steps is None or steps.form != _form(root) or len(steps.pages.free_slots) < slots:
         steps = Steps(root, Pages(bucket(slots), pages, device))
     steps.pages.make_room(pages)
     steps.pages.widen(width)
-    steps.check_graphs()
+    steps.rows_on_trial = steps.graphs.on_trial()
     yield steps
     if steps.pages.bytes <= _most_kept(device) and pin == pin_of(root):
         pin.kept[root] = steps

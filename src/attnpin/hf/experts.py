@@ -11,6 +11,8 @@ from transformers.integrations.moe import ExpertsInterface
 
 from attnpin.compat import transformers as internals
 from attnpin.compat.torch import DisableTorchFunction
+from attnpin.hf import fusion
+from attnpin.ops import routing
 from attnpin.ops.products import grouped_matmul
 from attnpin.ops.tables import embedding
 
@@ -25,36 +27,29 @@ def register() -> str:
 
 def mix_experts(experts: Any, hidden_TD: Tensor, chosen_TC: Tensor, weights_TC: Tensor) -> Tensor:
     """What transformers' `ExpertsInterface` calls. A choice past the last expert costs nothing."""
-    tokens, choices = chosen_TC.shape
-    expert_R, order_R = chosen_TC.flatten().sort(stable=True)
-    every_X = torch.arange(experts.down_proj.shape[0], device=expert_R.device)
-    ends_X = torch.searchsorted(expert_R, every_X, right=True).int()
-    # Copy, then permute: gathering a row twice would add its gradients in no fixed order.
-    rows = _permuted(hidden_TD[:, None].expand(-1, choices, -1).flatten(0, 1), order_R)
+    with DisableTorchFunction():
+        places_TC, ends_X = routing.sort_choices(chosen_TC, experts.down_proj.shape[0])
+        rows = routing.spread(hidden_TD, places_TC)
+    has_norm = getattr(experts, "has_post_expert_norm", False)
+    expert_R: Any = None
+    if experts.has_bias or has_norm:
+        chosen_R = chosen_TC.flatten()
+        expert_R = torch.empty_like(chosen_R).scatter_(0, places_TC.flatten(), chosen_R)
     if experts.has_gate:
-        rows = internals.apply_gate(
-            experts, _project(experts, "gate_up_proj", rows, expert_R, ends_X)
-        )
+        rows = fusion.apply_gate(experts, _project(experts, "gate_up_proj", rows, expert_R, ends_X))
     else:
         rows = experts.act_fn(_project(experts, "up_proj", rows, expert_R, ends_X))
     rows = _project(experts, "down_proj", rows, expert_R, ends_X)
-    if getattr(experts, "has_post_expert_norm", False):
+    if has_norm:
         rows = internals.apply_post_expert_norm(experts, rows, expert_R)
-    rows_TCD = _permuted(rows, order_R.argsort()).view(tokens, choices, rows.shape[-1])
-    return add_choices(rows_TCD, weights_TC).to(hidden_TD.dtype)
+    with DisableTorchFunction():
+        return routing.combine(rows, places_TC, weights_TC, hidden_TD.dtype)
 
 
 def add_choices(rows_TCD: Tensor, weights_TC: Tensor) -> Tensor:
-    """In float32, one choice after another: `sum` may pick its order by the number of tokens."""
-    first, *others = (rows_TCD.float() * weights_TC.float()[..., None]).unbind(1)
-    for other in others:
-        first = first + other
-    return first
-
-
-def _permuted(rows: Tensor, order_R: Tensor) -> Tensor:
-    with DisableTorchFunction():  # no row comes twice, so torch's own gradient repeats
-        return rows.index_select(0, order_R)
+    """In float32, as `mix_experts` does, for rows that are in their tokens' order."""
+    places_TC = torch.arange(weights_TC.numel(), device=rows_TCD.device).view(weights_TC.shape)
+    return routing.combine(rows_TCD.flatten(0, 1), places_TC, weights_TC, torch.float32)
 
 
 def _project(experts: Any, name: str, rows: Tensor, expert_R: Tensor, ends_X: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from attnpin.dispatch.environment import Resolved
 from attnpin.distributed.fsdp import compute_device
 from attnpin.distributed.pins import policy_of
 from attnpin.distributed.wrappers import unwrap
-from attnpin.hf import attention, experts, layers, mixers
+from attnpin.hf import attention, experts, fusion, layers, mixers
 from attnpin.hf.audits import Audit
 from attnpin.hf.configs import PrivateConfigs
 from attnpin.hf.entries import ModelEntry
@@ -24,12 +24,14 @@ from attnpin.hf.refusals import check_attention, check_settings
 from attnpin.hf.traits import check_mixers, is_mixer
 from attnpin.invariance import leaves
 from attnpin.invariance.forwards import Forward, forward_of
+from attnpin.invariance.settled import Settled, settled
 from attnpin.invariance.state import Pin
 from attnpin.records.errors import BackendError, InvarianceError
 
 
 class ModelPin(Pin):
     configs: PrivateConfigs
+    settled: Settled | None = None  # the model as the last `refresh` left it
 
     def __init__(self, roots: Sequence[nn.Module], policy: Resolved) -> None:
         super().__init__(roots, policy)
@@ -38,7 +40,8 @@ class ModelPin(Pin):
         self.kept: dict[nn.Module, Any] = {}  # each model's cache and graphs, between rollouts
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("audits", "kept")}
+        passing = ("audits", "kept", "settled")
+        return {key: value for key, value in vars(self).items() if key not in passing}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, audits=WeakKeyDictionary(), kept={})
@@ -69,15 +72,19 @@ class ModelPin(Pin):
     def remove(self) -> None:
         super().remove()
         self.kept.clear()
+        self.settled = None
         if "configs" in vars(self):
             self.configs.remove(nn.ModuleList(self.roots))
 
     def refresh(self) -> bool:
+        if (before := self.settled) is not None and before.holds():
+            return False
         changed = super().refresh()
         for _, module in self.named_modules() if changed else ():
             entry = forward_of(module)
             if isinstance(entry, ModelEntry) and isinstance(module, PreTrainedModel):
                 entry.examine()
+        self.settled = settled(nn.ModuleList(self.roots))
         return changed
 
     def forward_for(self, module: nn.Module, name: str) -> Forward | None:
@@ -92,7 +99,8 @@ class ModelPin(Pin):
         special = layers.forward_for(module, name, self.policy.invariant)
         if special is not None or not self.policy.invariant:
             return special
-        return mixers.forward_for(module, name) or leaves.forward_for(module, name)
+        known = mixers.forward_for(module, name) or fusion.forward_for(module, name)
+        return known or leaves.forward_for(module, name)
 
     def hides_attention(self) -> bool:
         return True

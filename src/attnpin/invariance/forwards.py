@@ -7,7 +7,7 @@ from types import CodeType
 from typing import Any
 
 from torch import jit, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from attnpin.compat.accelerate import forward_slot
 from attnpin.compat.peft import adapter_state
@@ -15,7 +15,7 @@ from attnpin.compat.torch import open_mode
 from attnpin.compat.transformers import CHECKPOINTER
 from attnpin.dispatch.environment import Resolved
 from attnpin.invariance.compilers import warn_unless_bits_are_kept
-from attnpin.invariance.mode import InvariantMode, active_mode
+from attnpin.invariance.mode import InvariantMode
 from attnpin.invariance.own_code import OwnCode
 from attnpin.invariance.refusals import Refusal, describe
 from attnpin.kernels.context import context
@@ -117,10 +117,8 @@ class Guard(Forward):
     kernels: str | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not is_compiling() and self in (this_thread.idle or ()):
-            if self.previous is None:  # spares a call, on the one path where calls count
-                return type(self.module).forward(self.module, *args, **kwargs)
-            return self.previous(*args, **kwargs)
+        if not is_dynamo_compiling() and self in (this_thread.idle or ()) and not self.kernels:
+            return self.original(*args, **kwargs)
         return self.watch(self.original, args, kwargs)
 
     def watch(
@@ -132,9 +130,7 @@ class Guard(Forward):
                 return function(*args, **kwargs)
         if self.kernels is not None:
             function = partial(self.on_kernels, function)
-        if is_compiling():
-            warn_unless_bits_are_kept()
-        mode = active_mode()
+        mode = open_mode(InvariantMode)
         if mode is not None:
             return self._under(mode, function, args, kwargs, lenient)
         if is_compiling():
@@ -168,7 +164,8 @@ class Guard(Forward):
                 return self._under(mode, function, args, kwargs, lenient)
             finally:
                 mode.lenient = not lenient
-        if is_compiling():
+        if is_dynamo_compiling():
+            warn_unless_bits_are_kept()
             return function(*args, **kwargs)
         parent_worked, mode.worked = mode.worked, False
         try:

@@ -2,19 +2,20 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from attnpin.compat.calls import runs_only_forward
 from attnpin.compat.torch import DisableTorchFunction
 from attnpin.invariance.forwards import Forward, Guard
 from attnpin.invariance.mode import InvariantMode
 from attnpin.invariance.refusals import dropout_refusal
 from attnpin.kernels.primitives import Activation
 from attnpin.ops.activations import activation
-from attnpin.ops.norms import layer_norm, rms_norm
+from attnpin.ops.norms import added_norm, layer_norm, rms_norm
 from attnpin.ops.products import linear
 from attnpin.records.errors import InvarianceError
 
@@ -78,8 +79,22 @@ class Leaf(Guard):
         return False
 
 
+Kind = TypeVar("Kind", bound=Leaf)
+
+
+def lone_leaf(module: Any, kind: type[Kind]) -> Kind | None:
+    """Its stand-in, if that is of this kind and is all that calling the module would run."""
+    leaf = vars(module).get("forward") if isinstance(module, nn.Module) else None
+    if type(leaf) is not kind or not runs_only_forward(module):
+        return None
+    return None if leaf.settings and leaf._was_reconfigured() else leaf
+
+
 class Linear(Leaf):
     def compute(self, x: Tensor) -> Tensor:
+        held = self.module._parameters
+        if "weight" in held and "bias" in held:  # as `_weights` has it, for most of a pass's calls
+            return linear(x, held["weight"], held["bias"])  # type: ignore[arg-type]
         return linear(x, *_weights(self.module))
 
 
@@ -110,14 +125,18 @@ class RMSNorm(Leaf):
     weight_offset: float  # Gemma multiplies by 1 + weight
     promotes: bool  # a wider weight widens the result
 
-    def compute(self, x: Tensor) -> Tensor:
+    def compute(self, x: Tensor, addend: Tensor | None = None) -> Any:
+        """With an `addend` of x's shape, their sum and its norm."""
         module: Any = self.module
         held, eps = module._parameters, getattr(module, self.eps_name)
         weight = held["weight"] if "weight" in held else module.weight  # noqa: SIM401
         dtype = x.dtype
         if self.promotes and weight.dtype != dtype:
             dtype = torch.promote_types(dtype, weight.dtype)
-        return rms_norm(x, weight, eps, weight_offset=self.weight_offset, dtype=dtype)
+        if addend is None:
+            return rms_norm(x, weight, eps, weight_offset=self.weight_offset, dtype=dtype)
+        dtype = torch.promote_types(dtype, addend.dtype)
+        return added_norm(x, addend, weight, eps, self.weight_offset, dtype)
 
 
 class Activate(Leaf):

@@ -28,6 +28,7 @@ from attnpin.ops.tables import LOOK_UPS, look_up_for
 _MODES = (__name__, "attnpin.invariance.own_code")
 _COMPILER = ("torch._inductor", "torch._functorch")
 _SINGLE = (*FLOATS, torch.complex64)
+_PASSED_AS_THEY_ARE = EXACT - LOOK_UPS - {"unflatten", "tag_activation_checkpoint"}
 _ALIASES = {"axis": "dim", "keepdims": "keepdim", "mat2": "other"}
 
 
@@ -56,10 +57,13 @@ class InvariantMode(TorchFunctionMode, Reopens):
         name = func.__name__
         if isinstance(func, OpOverloadPacket):
             name = f"torch.ops.{name}"  # another library's `linear` is not torch's
+        if name in _PASSED_AS_THEY_ARE:
+            return func(*args, **kwargs)
         look_up = look_up_for(func, name, args) if name in LOOK_UPS else None
         if name in EXACT and look_up is None:
             return traceable(func, name)(*passed_on(self, name, args), **kwargs)
-        sound = name in SOUND_IN_EAGER and not (args and _is_complex(args[0]))
+        is_complex = args and isinstance(args[0], Tensor) and args[0].dtype.is_complex
+        sound = name in SOUND_IN_EAGER and not is_complex
         if sound and not kwargs and not is_compiling():
             return func(*args, **kwargs)
         if is_compiling():
@@ -130,10 +134,6 @@ def traceable(func: Any, name: str) -> Any:
 
 def active_mode() -> InvariantMode | None:
     return open_mode(InvariantMode)
-
-
-def _is_complex(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.dtype.is_complex
 
 
 def _replace(

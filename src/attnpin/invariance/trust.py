@@ -2,7 +2,7 @@
 
 import inspect
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from attnpin.invariance.refusals import describe
 
 # `kernels` is the package with which transformers decorates its layers.
 _LIBRARIES = ("torch.", "transformers.", "kernels.", "peft.", "accelerate.", "attnpin.")
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 def is_library_code(code: Any, also: tuple[str, ...] = ()) -> bool:
@@ -72,13 +73,28 @@ class Snapshot:
     """Tells whether any module has since been given other attributes, submodules or hooks."""
 
     def __init__(self, root: nn.Module) -> None:
-        self.tables: list[dict[Any, Any]] = list(global_hook_tables())
+        self.empty: list[Any] = []  # most are, and need no copy
+        self.tables: list[Any] = []
+        self.copies: list[Any] = []
+        self.watch(global_hook_tables())
         for module in root.modules():
-            self.tables += [vars(module), module._modules, *hook_tables(module)]
-        self.copies = [dict(table) for table in self.tables]
+            self.watch((vars(module), module._modules, *hook_tables(module)))
+
+    def watch(self, tables: Iterable[Any]) -> None:
+        for table in tables:
+            if table:
+                self.tables.append(table)
+                self.copies.append(dict(table) if hasattr(table, "keys") else table.copy())
+            else:
+                self.empty.append(table)
 
     def holds(self) -> bool:
         try:
-            return self.tables == self.copies
+            return not any(self.empty) and self.tables == self.copies
         except RuntimeError:  # one tensor has been put in another's place
             return False
+
+
+def own_settings(module: nn.Module) -> dict[str, Any]:
+    """Its attributes, less those that every module has."""
+    return {name: x for name, x in vars(module).items() if name not in _OF_EVERY_MODULE}

@@ -1,18 +1,20 @@
 """Makes a kernel differentiable and traceable without slowing its plain eager calls."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from attnpin.compat.torch import (
     dispatch_modes_open,
-    has_dual_level,
+    dual_level,
     is_jit_tracing,
     is_transforming,
 )
 from attnpin.kernels.context import context
+from attnpin.kernels.primitives import Primitives
 from attnpin.records.threads import Setting
 
 _LIBRARY = torch.library.Library("attnpin", "FRAGMENT")
@@ -21,18 +23,14 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # as they are. A recorder runs any other afresh each time.
 REPEATABLE = frozenset(
     {"linear", "batched_matmul", "norm", "activation", "row_sum"}
+    | {"added_norm", "gated", "rotate", "softmax", "route"}
+    | {"sort_choices", "spread_choices", "combine_choices"}
     | {"cpu_attention", "scan", "causal_conv1d"}
 )
 
 
-def _is_observed() -> bool:
-    """Whether something records operators, and would miss a direct call."""
-    modes = dispatch_modes_open()
-    return bool((modes and modes > (context.core is not None)) or is_jit_tracing())
-
-
-def _is_observed_or_recorded() -> bool:
-    return bool(dispatch_modes_open() or is_jit_tracing())
+class Devices(Protocol):
+    def primitives(self, x: Tensor) -> Primitives: ...
 
 
 def _function(name: str, **methods: Callable[..., Any]) -> Any:
@@ -45,7 +43,7 @@ def _save_nothing(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     pass
 
 
-def _no_gradient(ctx: Any, *grads: Tensor) -> Any:
+def no_gradient(ctx: Any, *grads: Tensor) -> Any:
     raise RuntimeError(
         "attnpin's kernels have no second derivative here. "
         "For one, use the 'reference' backend and no invariant policy."
@@ -54,17 +52,24 @@ def _no_gradient(ctx: Any, *grads: Tensor) -> Any:
 
 def operator(
     schema: str,
-    kernel: Callable[..., Any],
+    source: Callable[..., Any] | Devices,
     fake: Callable[..., Any],
     save: Callable[..., None] = _save_nothing,
-    backward: Callable[..., Any] = _no_gradient,
+    backward: Callable[..., Any] = no_gradient,
 ) -> Callable[..., Any]:
     """Define `torch.ops.attnpin.<name>`, and return a function that takes the cheapest way in.
 
     A custom operator costs tens of microseconds and a decode step makes hundreds of calls, so it
     serves tracing only. `save` and `backward` are as for `torch.library.register_autograd`.
+    `source` is the kernel, or else finds the primitive of this name for the first input.
     """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    devices: Any = None if callable(source) else source
+
+    def primitive(*inputs: Any) -> Any:
+        return getattr(devices.primitives(inputs[0]), name)(*inputs)
+
+    kernel = source if callable(source) else primitive
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"attnpin::{name}", fake, lib=_LIBRARY)
     torch.library.register_autograd(f"attnpin::{name}", backward, setup_context=save, lib=_LIBRARY)
@@ -88,22 +93,24 @@ def operator(
         name, forward=lambda *inputs: registered(*inputs), setup_context=save, backward=backward
     )
 
-    observed = _is_observed if name in REPEATABLE else _is_observed_or_recorded
+    is_repeatable = name in REPEATABLE
 
     def call(*inputs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if is_dynamo_compiling():  # any other tracer opens a dispatch mode
             return registered(*inputs)
         if is_transforming():
             return transformable.apply(*inputs)
-        first = inputs[0]
-        if type(first) not in _PLAIN_TYPES or first.is_meta or observed():
+        first, observers = inputs[0], dispatch_modes_open()  # which would miss a direct call
+        if observers and is_repeatable and context.core is not None:
+            observers -= 1
+        if type(first) not in _PLAIN_TYPES or first.is_meta or observers or is_jit_tracing():
             return registered(*inputs)
         if torch.is_grad_enabled():
             for value in inputs:
                 if isinstance(value, Tensor) and value.requires_grad:
                     return function.apply(*inputs)
-        if has_dual_level():  # refuses a tangent instead of dropping it
+        if dual_level() >= 0:  # refuses a tangent instead of dropping it
             return function.apply(*inputs)
-        return kernel(*inputs)
+        return (kernel if devices is None else getattr(devices.primitives(first), name))(*inputs)
 
     return call

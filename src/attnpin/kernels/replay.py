@@ -33,7 +33,12 @@ from attnpin.records.threads import Setting
 # A recording keeps every intermediate result. Past this, the Python that it saves is not the cost.
 MOST_BYTES = 2**30
 _aten = torch.ops.aten
-_ALLOCATING = {_aten.empty.memory_format, _aten.new_empty.default, _aten.empty_like.default}
+_ALLOCATING = {
+    _aten.empty.memory_format,
+    _aten.empty_like.default,
+    _aten.new_empty.default,
+    _aten.new_empty_strided.default,
+}
 _COPYING = {_aten.clone.default, _aten._to_copy.default}
 _WITH_OUT: dict[Any, Callable[..., Tensor]] = {
     _aten.add.Tensor: torch.add,

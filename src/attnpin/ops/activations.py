@@ -22,15 +22,35 @@ def _save(ctx: Any, inputs: tuple[Tensor, Activation], output: Tensor) -> None:
 
 _gradient = operator(
     "activation_gradient(Tensor x, Tensor grad, str kind) -> Tensor",
-    lambda x, grad, kind: devices.primitives(x).activation_gradient(x, grad, kind),
+    devices,
     _allocate,
 )
 _activation = operator(
     "activation(Tensor x, str kind) -> Tensor",
-    lambda x, kind: devices.primitives(x).activation(x, kind),
+    devices,
     _allocate,
     _save,
     lambda ctx, grad: (_gradient(*ctx.saved_tensors, grad, ctx.kind), None),
+)
+
+
+def _save_gated(ctx: Any, inputs: tuple[Tensor, Tensor, Activation], output: Tensor) -> None:
+    gate, up, ctx.kind = inputs
+    ctx.save_for_backward(gate, up)
+
+
+_gated_gradients = operator(
+    "gated_gradients(Tensor gate, Tensor up, Tensor grad, str kind) -> (Tensor, Tensor)",
+    devices,
+    lambda gate, up, *_: (_allocate(gate), _allocate(up)),
+)
+# `activation(gate, kind) * up`, for two tensors of one shape and dtype.
+gated = operator(
+    "gated(Tensor gate, Tensor up, str kind) -> Tensor",
+    devices,
+    _allocate,
+    _save_gated,
+    lambda ctx, grad: (*_gated_gradients(*ctx.saved_tensors, grad, ctx.kind), None),
 )
 
 

@@ -16,16 +16,16 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def primitives(x: Tensor) -> Primitives:
-    return _module(set_for("cpu" if x.is_cpu else x.device.type, context.kernels), "primitives")
+    return _module("cpu" if x.is_cpu else x.device.type, context.kernels, "primitives")
 
 
 def recurrences(x: Tensor) -> Recurrences:
-    return _module(set_for(x.device.type, context.kernels), "recurrent")
+    return _module(x.device.type, context.kernels, "recurrent")
 
 
 @cache
-def _module(kernels: str, name: str) -> Any:
-    return importlib.import_module(f"{KERNEL_SETS[kernels].package}.{name}")
+def _module(device_type: str, chosen: str | None, name: str) -> Any:
+    return importlib.import_module(f"{KERNEL_SETS[set_for(device_type, chosen)].package}.{name}")
 
 
 def check_tensor(name: str, x: object) -> None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attnpin.kernels.operator import operator
+from attnpin.kernels.primitives import new_norm_gradients
 from attnpin.ops import devices
 from attnpin.ops.products import column_sum
 from attnpin.ops.reductions import row_sum
@@ -17,32 +18,91 @@ def _row_mean(x: Tensor) -> Tensor:
     return row_sum(x).unsqueeze(-1) / x.shape[-1]
 
 
+def _composed_gradients(
+    x: Tensor,
+    grad: Tensor,
+    carried: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    center: bool,
+    weight_offset: float,
+    weight_dtype: torch.dtype | None,
+    bias_dtype: torch.dtype | None,
+) -> tuple[Any, ...]:
+    """What the kernel computes, in a form that has a gradient of its own."""
+    wide, grad = x.float(), grad.float()
+    if center:
+        wide = wide - _row_mean(wide)
+    inverse = torch.rsqrt(_row_mean(wide * wide) + eps)
+    unit = wide * inverse
+    dunit = grad if weight is None else grad * (weight.float() + weight_offset)
+    dx = dunit - unit * _row_mean(dunit * unit)
+    if center:
+        dx = dx - _row_mean(dunit)
+    dx = (dx * inverse).to(x.dtype)
+    dweight = None if weight_dtype is None else column_sum(grad * unit)
+    dbias = None if bias_dtype is None else column_sum(grad)
+    return dx if carried is None else dx + carried, dweight, dbias
+
+
+_fused_gradients = operator(
+    "norm_gradients(Tensor x, Tensor grad, Tensor? carried, Tensor? weight, float eps, "
+    "bool center, float weight_offset, ScalarType? weight_dtype, ScalarType? bias_dtype) "
+    "-> (Tensor, Tensor, Tensor)",
+    devices,
+    lambda x, *rest: new_norm_gradients(x, *rest[-2:]),
+)
+
+
+def _gradients(
+    ctx: Any, grad: Tensor, carried: Tensor | None, for_weight: bool, for_bias: bool
+) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    dtypes = weight.dtype if for_weight else None, ctx.bias_dtype if for_bias else None
+    gradients: Any = _composed_gradients if torch.is_grad_enabled() else _fused_gradients
+    dx, dweight, dbias = gradients(x, grad, carried, weight, *ctx.settings, *dtypes)
+    return dx, dweight if for_weight else None, dbias if for_bias else None
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, _, ctx.eps, ctx.center, ctx.weight_offset, _ = inputs
+    x, weight, bias, *ctx.settings, _ = inputs
+    ctx.bias_dtype = None if bias is None else bias.dtype
     ctx.save_for_backward(x, weight)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """Row sums, and arithmetic that IEEE 754 fixes, so threads change nothing."""
-    x, weight = ctx.saved_tensors
-    x, grad = x.float(), grad.float()
-    if ctx.center:
-        x = x - _row_mean(x)
-    inverse = torch.rsqrt(_row_mean(x * x) + ctx.eps)
-    unit = x * inverse
-    dunit = grad if weight is None else grad * (weight.float() + ctx.weight_offset)
-    dx = dunit - unit * _row_mean(dunit * unit)
-    if ctx.center:
-        dx = dx - _row_mean(dunit)
-    dweight = column_sum(grad * unit) if ctx.needs_input_grad[1] else None
-    dbias = column_sum(grad) if ctx.needs_input_grad[2] else None
-    return dx * inverse, dweight, dbias, None, None, None, None
+    return *_gradients(ctx, grad, None, *ctx.needs_input_grad[1:3]), None, None, None, None
 
 
+def _save_added(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    _, _, weight, eps, weight_offset, _ = inputs
+    ctx.settings = eps, False, weight_offset
+    ctx.save_for_backward(output[0], weight)
+
+
+def _added_backward(ctx: Any, dtotal: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
+    dx, dweight, _ = _gradients(ctx, grad, dtotal, ctx.needs_input_grad[2], False)
+    return dx, dx, dweight, None, None, None
+
+
+def _allocate_added(first: Tensor, second: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    total = first.new_empty(first.shape, dtype=torch.promote_types(first.dtype, second.dtype))
+    return total, first.new_empty(first.shape, dtype=rest[-1])
+
+
+# Takes two terms of one shape, and gives their sum and its RMS norm.
+added_norm = operator(
+    "added_norm(Tensor first, Tensor second, Tensor? weight, float eps, float weight_offset, "
+    "ScalarType dtype) -> (Tensor, Tensor)",
+    devices,
+    _allocate_added,
+    _save_added,
+    _added_backward,
+)
 _norm = operator(
     "norm(Tensor x, Tensor? weight, Tensor? bias, float eps, bool center, float weight_offset, "
     "ScalarType dtype) -> Tensor",
-    lambda x, *rest: devices.primitives(x).norm(x, *rest),
+    devices,
     lambda x, *rest: x.new_empty(x.shape, dtype=rest[-1]),
     _save,
     _backward,
@@ -66,8 +126,9 @@ def rms_norm(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Scales by `weight + weight_offset`. The result has `dtype`, or else x's."""
-    devices.check_float("x", x)
-    _check("weight", weight, x)
+    if x.dtype not in devices.FLOATS or (weight is not None and weight.shape != x.shape[-1:]):
+        devices.check_float("x", x)
+        _check("weight", weight, x)
     return _norm(x, weight, None, eps, False, weight_offset, dtype or x.dtype)
 
 

@@ -68,7 +68,7 @@ def _grouped_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 _linear = operator(
     "linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
-    lambda x, weight, bias: devices.primitives(x).linear(x, weight, bias),
+    devices,
     lambda x, weight, bias: x.new_empty((*x.shape[:-1], weight.shape[0])),
     _save_linear,
     _linear_backward,
@@ -81,21 +81,21 @@ _repeat = operator(
 )
 _batched = operator(
     "batched_matmul(Tensor a, Tensor b) -> Tensor",
-    lambda a, b: devices.primitives(a).batched_matmul(a, b),
+    devices,
     lambda a, b: a.new_empty((*a.shape[:2], b.shape[2])),
     _save_inputs,
     _batched_backward,
 )
 _grouped = operator(
     "grouped_matmul(Tensor a, Tensor b, Tensor ends) -> Tensor",
-    lambda a, b, ends: devices.primitives(a).grouped_matmul(a, b, ends),
+    devices,
     lambda a, b, ends: a.new_empty((a.shape[0], b.shape[2])),
     _save_inputs,
     _grouped_backward,
 )
 _grouped_outer = operator(
     "grouped_outer(Tensor a, Tensor b, Tensor ends) -> Tensor",
-    lambda a, b, ends: devices.primitives(a).grouped_outer(a, b, ends),
+    devices,
     lambda a, b, ends: a.new_empty((ends.shape[0], a.shape[1], b.shape[1])),
 )
 
@@ -128,7 +128,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             f"weight is {tuple(shape)} and bias {None if bias is None else tuple(bias.shape)}. "
             "Pass a [N, K] weight, and a [N] bias or none."
         )
-    x, weight = _factors(x, weight, x.shape[-1], shape[1])
+    # The usual call needs no cast and has no fault, and a layer makes seven of them.
+    alike = x.dtype == weight.dtype in devices.FLOATS and x.device == weight.device
+    cast = torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda")
+    if cast or not alike or x.shape[-1] != shape[1]:
+        x, weight = _factors(x, weight, x.shape[-1], shape[1])
     return _linear(x, weight, None if bias is None else bias.to(x.dtype))
 
 

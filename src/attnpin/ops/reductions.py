@@ -16,7 +16,7 @@ def _save(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
 
 _row_sum = operator(
     "row_sum(Tensor x) -> Tensor",
-    lambda x: devices.primitives(x).row_sum(x),
+    devices,
     lambda x: x.new_empty(x.shape[0], dtype=torch.float32),
     _save,
     lambda ctx, grad: grad.to(ctx.dtype).unsqueeze(1).expand(-1, ctx.length),

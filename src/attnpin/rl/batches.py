@@ -41,7 +41,8 @@ class _Cohort:
 
 
 class Loop:
-    """`whole` keeps finished rows in what the processors, the criteria and `streamer` are shown."""
+    """`whole` is for processors, criteria or a `streamer` of the caller's. They are shown finished
+    rows too, and may change the model between steps."""
 
     def __init__(self, root: Any, picker: Picker, ids_BW: Tensor, most_rows: int, whole: bool):
         self.picker, self.most_rows, self.whole = picker, most_rows, whole
@@ -117,7 +118,7 @@ class Loop:
             check_positions(self.positions, longest, cohort.step + 1)
         slots_N = np.concatenate([cohort.slots_R for cohort in self.cohorts])
         ids_N = np.concatenate([cohort.ids_R for cohort in self.cohorts])
-        self._draw(self.cohorts, self.steps.decode(slots_N, ids_N))
+        self._draw(self.cohorts, self.steps.decode(slots_N, ids_N, undisturbed=not self.whole))
 
     def _draw(self, cohorts: list[_Cohort], logits_NV: Tensor) -> None:
         sizes = [len(cohort.slots_R) for cohort in cohorts]

@@ -60,14 +60,50 @@ class Run {
     const i64 count = 3, length = 1001;
     const Tensor x = random({count, length}), sums = zeros({count});
     kernels_.row_sum(context_, x, sums);
-    const Norm norm{
-        x, zeros({count, length}, dtype_), random({length}), random({length}), 1e-5f, 1.0f, true};
-    kernels_.norm(context_, norm);
+    const Norm norm{x, random({length}), random({length}), 1e-5f, 1.0f, true};
+    const Tensor normed = zeros({count, length}, dtype_);
+    kernels_.norm(context_, norm, Tensor{}, Tensor{}, normed);
     const Logprobs call{x, zeros({count}, DType::i64), zeros({count, 2}), 0.7f};
     const Tensor logprobs = zeros({count}), dlogits = zeros({count, length}, dtype_);
     kernels_.logprobs(context_, call, logprobs);
     kernels_.logprobs_backward(context_, call, sums, dlogits);
-    report("rows", {sums, norm.out, logprobs, dlogits});
+    report("rows", {sums, normed, logprobs, dlogits});
+  }
+
+  void fused() {
+    const i64 count = 4, length = 75;
+    const auto given = [&] { return random({count, length}); };
+    const auto made = [&] { return zeros({count, length}, dtype_); };
+    const Norm norm{made(), random({length}), Tensor{}, 1e-5f, 0.0f, false};
+    const Tensor normed = made();
+    kernels_.norm(context_, norm, given(), given(), normed);
+    const NormGradients grad{given(), given(), made(), zeros({length}), zeros({length})};
+    kernels_.norm_backward(context_, norm, grad);
+    report("added_norm", {norm.x, normed, grad.x, grad.weight, grad.bias});
+
+    Gated gated{given(), given(), made(), Tensor{}, Tensor{}};
+    kernels_.gated(context_, Activation::silu, gated);
+    gated.dgate = made(), gated.dup = made();
+    kernels_.gated(context_, Activation::silu, gated);
+    report("gated", {gated.out, gated.dgate, gated.dup});
+
+    const Rotation rotation{random({2, 3, 2, 44}),        random({2, 1, 2, 44}),
+                            zeros({2, 3, 2, 44}, dtype_), zeros({2, 1, 2, 44}, dtype_),
+                            random({1, 2, 38}),           random({1, 2, 38}),
+                            38,                           false};
+    kernels_.rotate(context_, rotation);
+    report("rotate", {rotation.q_out, rotation.k_out});
+
+    const Routing routing{random({2, 37}, DType::f32), zeros({2, 2}, dtype_),
+                          zeros({2, 2}, DType::i64), true};
+    const Tensor dlogits = zeros({2, 37}, dtype_), dots = zeros({2, 2});
+    kernels_.route(context_, routing);
+    kernels_.route_backward(context_, routing, dlogits);
+    const Choices choices{random({2, length}), made(), zeros({2, 2}, DType::i64), routing.weights};
+    for (i64 r = 0; r < count; ++r) *choices.places.at<i64>(r / 2, r % 2) = count - 1 - r;
+    kernels_.spread_choices(context_, choices, given(), dots);
+    kernels_.combine_choices(context_, choices);
+    report("experts", {routing.weights, routing.chosen, dlogits, dots, choices.tokens});
   }
 
   void activation(Activation kind) {
@@ -202,7 +238,7 @@ int main() {
         for (const i64 queries : {1, 3, 75}) run.attention(queries, variant ? 37 : 64, variant);
         for (const i64 rows : {1, 7, 40, 270}) run.matmul(rows, variant);
       }
-      run.rows();
+      run.rows(), run.fused();
       for (int kind = 0; kind <= int(Activation::softplus); ++kind)
         run.activation(Activation(kind));
       run.scan(true, false), run.scan(true, true), run.scan(false, false);

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, get_num_threads
 
 from attnpin.kernels.cpu import primitives
-from attnpin.kernels.cpu.core import kernels, view, with_contiguous_rows
+from attnpin.kernels.cpu.core import kernels, views, with_contiguous_rows
 from attnpin.kernels.operator import operator
 from attnpin.records.call import Call
 
@@ -31,6 +31,8 @@ def _row_shape(q: Tensor) -> tuple[int, ...]:
 
 def _for_core(tensors: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
     q, k, v, *others = tensors
+    if q.stride(-1) == k.stride(-1) == v.stride(-1) == 1:
+        return tensors
     return with_contiguous_rows(q), with_contiguous_rows(k), with_contiguous_rows(v), *others
 
 
@@ -56,11 +58,13 @@ def _forward(*inputs: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     rounds = unrounded.ndim > 1
     kernels().attention(
         get_num_threads(),
-        tuple(map(view, tensors)),
+        views(*tensors),
         inputs[_TENSOR_COUNT:-2],
-        view(unrounded if rounds else out),
-        view(lse) if with_lse else None,
-        view(statistics) if training else None,
+        *views(
+            unrounded if rounds else out,
+            lse if with_lse else None,
+            statistics if training else None,
+        ),
     )
     if rounds:
         out.copy_(unrounded)
@@ -87,9 +91,9 @@ def _gradients(
     sink_shares = None if sinks is None else q.new_empty(_row_shape(q), dtype=torch.float32)
     kernels().attention_backward(
         get_num_threads(),
-        tuple(map(view, tensors)),
+        views(*tensors),
         inputs[_TENSOR_COUNT:],
-        *map(view, (out, statistics, dout, dlse, *sums, sink_shares)),
+        *views(out, statistics, dout, dlse, *sums, sink_shares),
     )
     if sink_shares is None:
         dsinks = q.new_zeros(q.shape[-2], dtype=torch.float32)

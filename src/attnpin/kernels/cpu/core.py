@@ -64,17 +64,24 @@ def new_program() -> Any:
     return _CORE.Program()
 
 
+def views(*tensors: Tensor | None) -> tuple[View | None, ...]:
+    """The caller must keep each alive while the core uses the result."""
+    found: list[View | None] = []
+    for x in tensors:
+        if x is None:
+            found.append(None)
+        elif x.dtype in _CODES and x.is_cpu and not x.is_neg():
+            found.append((x.data_ptr(), _CODES[x.dtype], x.shape, x.stride()))
+        else:
+            raise TypeError(
+                f"attnpin's CPU kernels got a {x.dtype} tensor on {x.device}. They take float32, "
+                "bfloat16 or float16 on the CPU: convert it with .to(...).resolve_neg()."
+            )
+    return tuple(found)
+
+
 def view(x: Tensor | None) -> View | None:
-    """The caller must keep `x` alive while the core uses the result."""
-    if x is None:
-        return None
-    code = _CODES.get(x.dtype)
-    if code is None or not x.is_cpu or x.is_neg():
-        raise TypeError(
-            f"attnpin's CPU kernels got a {x.dtype} tensor on {x.device}. They take float32, "
-            "bfloat16 or float16 on the CPU: convert it with .to(...).resolve_neg()."
-        )
-    return x.data_ptr(), code, x.shape, x.stride()
+    return views(x)[0]
 
 
 def with_contiguous_rows(x: Tensor) -> Tensor:

@@ -7,14 +7,22 @@ from typing import get_args
 import torch
 from torch import Tensor, get_num_threads
 
-from attnpin.kernels.cpu.core import kernels, view, with_contiguous_rows
-from attnpin.kernels.primitives import Activation
+from attnpin.kernels.cpu.core import kernels, views, with_contiguous_rows
+from attnpin.kernels.primitives import (
+    Activation,
+    heads_inside,
+    new_norm_gradients,
+    new_spread_choices,
+)
 
 # The order of Activation in csrc/kernels.h.
 _ACTIVATIONS = {kind: code for code, kind in enumerate(get_args(Activation))}
 
 
 def _as_rows(x: Tensor) -> Tensor:
+    """In a form whose leading dimensions the core can fold."""
+    if x.is_contiguous():
+        return x
     return with_contiguous_rows(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
 
 
@@ -28,7 +36,7 @@ def _multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
         out.zero_()
     elif out.numel():
         a, b = _as_matrix(a), _as_matrix(b)
-        kernels().matmul(get_num_threads(), view(a), view(b), view(out))
+        kernels().matmul(get_num_threads(), *views(a, b, out))
 
 
 def linear(x: Tensor, weight_NK: Tensor, bias_N: Tensor | None) -> Tensor:
@@ -37,9 +45,9 @@ def linear(x: Tensor, weight_NK: Tensor, bias_N: Tensor | None) -> Tensor:
         return out.zero_() if bias_N is None else out.copy_(bias_N)
     # The core folds leading dimensions itself: a reshape would double a one-token call's overhead.
     x = x if x.is_contiguous() or (x.ndim == 2 and 1 in x.stride()) else x.contiguous()
-    weight_NK = _as_matrix(weight_NK)
+    weight_NK = weight_NK if 1 in weight_NK.stride() else weight_NK.contiguous()
     bias_N = None if bias_N is None else bias_N.contiguous()
-    kernels().linear(get_num_threads(), view(x), view(weight_NK), view(bias_N), view(out))
+    kernels().linear(get_num_threads(), *views(x, weight_NK, bias_N, out))
     return out
 
 
@@ -77,7 +85,7 @@ def grouped_outer(a_MK: Tensor, b_MN: Tensor, ends_X: Tensor) -> Tensor:
 def row_sum(x_RN: Tensor) -> Tensor:
     x_RN = with_contiguous_rows(x_RN)
     out = x_RN.new_empty(x_RN.shape[0], dtype=torch.float32)
-    kernels().row_sum(get_num_threads(), view(x_RN), view(out))
+    kernels().row_sum(get_num_threads(), *views(x_RN, out))
     return out
 
 
@@ -94,23 +102,142 @@ def norm(
     x = x if x.is_contiguous() else _as_rows(x)
     weight_N = None if weight_N is None else weight_N.contiguous()
     bias_N = None if bias_N is None else bias_N.contiguous()
-    kernels().norm(
-        get_num_threads(),
-        view(x),
-        view(weight_N),
-        view(bias_N),
-        eps,
-        center,
-        weight_offset,
-        view(out),
-    )
+    tensors = views(x, weight_N, bias_N, None, None, out)
+    kernels().norm(get_num_threads(), eps, center, weight_offset, *tensors)
     return out
+
+
+def added_norm(
+    first: Tensor,
+    second: Tensor,
+    weight_N: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    total = first.new_empty(first.shape, dtype=torch.promote_types(first.dtype, second.dtype))
+    out = first.new_empty(first.shape, dtype=dtype)
+    first, second = first.contiguous(), second.contiguous()
+    weight_N = None if weight_N is None else weight_N.contiguous()
+    tensors = views(total, weight_N, None, first, second, out)
+    kernels().norm(get_num_threads(), eps, False, weight_offset, *tensors)
+    return total, out
+
+
+def norm_gradients(
+    x: Tensor,
+    grad: Tensor,
+    carried: Tensor | None,
+    weight_N: Tensor | None,
+    eps: float,
+    center: bool,
+    weight_offset: float,
+    weight_dtype: torch.dtype | None,
+    bias_dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    dx, dweight, dbias = made = new_norm_gradients(x, weight_dtype, bias_dtype)
+    x, grad, carried = _as_rows(x), _as_rows(grad), None if carried is None else _as_rows(carried)
+    weight_N = None if weight_N is None else weight_N.contiguous()
+    sums = (None if weight_dtype is None else dweight, None if bias_dtype is None else dbias)
+    tensors = views(x, weight_N, grad, carried, dx, *sums)
+    kernels().norm_backward(get_num_threads(), eps, center, weight_offset, *tensors)
+    return made
+
+
+def gated(gate: Tensor, up: Tensor, kind: Activation) -> Tensor:
+    out = gate.new_empty(gate.shape)
+    if not (gate.is_contiguous() and up.is_contiguous()):
+        gate, up = _as_rows(gate), _as_rows(up)
+    kernels().gated(get_num_threads(), _ACTIVATIONS[kind], *views(gate, up, out, None, None))
+    return out
+
+
+def gated_gradients(
+    gate: Tensor, up: Tensor, grad: Tensor, kind: Activation
+) -> tuple[Tensor, Tensor]:
+    made = gate.new_empty(gate.shape), up.new_empty(up.shape)
+    given = _as_rows(gate), _as_rows(up), _as_rows(grad)
+    kernels().gated(get_num_threads(), _ACTIVATIONS[kind], *views(*given, *made))
+    return made
+
+
+def rotate(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, span: int, transposed: bool, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    made = heads_inside(q, dtype), heads_inside(k, dtype)
+    if not q.stride(-1) == k.stride(-1) == cos.stride(-1) == sin.stride(-1) == 1:
+        q, k, cos, sin = map(with_contiguous_rows, (q, k, cos, sin))
+    kernels().rotate(get_num_threads(), span, transposed, *views(q, k, cos, sin, *made))
+    return made
+
+
+def _powers(x_RN: Tensor) -> Tensor:
+    """By torch's `exp`, which this numerics version's softmax has always had."""
+    wide_RN = x_RN.float()
+    return (wide_RN - wide_RN.amax(-1, keepdim=True)).exp().contiguous()
+
+
+def softmax(x_RN: Tensor) -> Tensor:
+    powers_RN = _powers(x_RN)
+    return powers_RN.div_(row_sum(powers_RN)[:, None])
+
+
+def route(
+    logits_TX: Tensor, choices: int, normalize: bool, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    chances_TX = _powers(logits_TX)
+    weights_TC = logits_TX.new_empty((len(logits_TX), choices), dtype=dtype)
+    chosen_TC = weights_TC.new_empty(weights_TC.shape, dtype=torch.long)
+    kernels().route(get_num_threads(), normalize, *views(chances_TX, weights_TC, chosen_TC))
+    return weights_TC, chosen_TC, chances_TX
+
+
+def route_gradient(
+    chances_TX: Tensor, chosen_TC: Tensor, grad_TC: Tensor, normalize: bool, dtype: torch.dtype
+) -> Tensor:
+    out = chances_TX.new_empty(chances_TX.shape, dtype=dtype)
+    chances_TX, grad_TC = _as_rows(chances_TX), _as_rows(grad_TC)
+    tensors = views(chances_TX, grad_TC, chosen_TC, out)
+    kernels().route_backward(get_num_threads(), normalize, *tensors)
+    return out
+
+
+def sort_choices(chosen_TC: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    places_TC = chosen_TC.new_empty(chosen_TC.shape, dtype=torch.long)
+    ends_X = chosen_TC.new_empty(experts, dtype=torch.int32)
+    chosen_TC = chosen_TC.contiguous()
+    kernels().sort_choices(*views(chosen_TC, places_TC, ends_X))
+    return places_TC, ends_X
+
+
+def combine_choices(
+    rows_RN: Tensor, places_TC: Tensor, weights_TC: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    out = rows_RN.new_empty((len(places_TC), rows_RN.shape[1]), dtype=dtype)
+    rows_RN, weights_TC = _as_rows(rows_RN), None if weights_TC is None else _as_rows(weights_TC)
+    kernels().combine_choices(get_num_threads(), *views(out, rows_RN, places_TC, weights_TC))
+    return out
+
+
+def spread_choices(
+    x_TN: Tensor,
+    places_TC: Tensor,
+    weights_TC: Tensor | None,
+    others_RN: Tensor | None,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    out, dots_TC = made = new_spread_choices(x_TN, places_TC, weights_TC, others_RN, dtype)
+    x_TN, weights_TC = _as_rows(x_TN), None if weights_TC is None else _as_rows(weights_TC)
+    others_RN = None if others_RN is None else _as_rows(others_RN)
+    tensors = views(x_TN, out, places_TC, weights_TC, others_RN, dots_TC)
+    kernels().spread_choices(get_num_threads(), *tensors)
+    return made
 
 
 def _activate(x: Tensor, grad: Tensor | None, kind: Activation) -> Tensor:
     x = x.contiguous()
     out = x.new_empty(x.shape)
-    kernels().activation(get_num_threads(), _ACTIVATIONS[kind], view(x), view(grad), view(out))
+    kernels().activation(get_num_threads(), _ACTIVATIONS[kind], *views(x, grad, out))
     return out
 
 
@@ -126,9 +253,8 @@ def logprobs(logits_RV: Tensor, tokens_R: Tensor, temperature: float) -> tuple[T
     logits_RV = with_contiguous_rows(logits_RV)
     out = logits_RV.new_empty(logits_RV.shape[0], dtype=torch.float32)
     statistics = out.new_empty(logits_RV.shape[0], 2)
-    kernels().logprobs(
-        get_num_threads(), view(logits_RV), view(tokens_R), temperature, view(statistics), view(out)
-    )
+    given, made = views(logits_RV, tokens_R), views(statistics, out)
+    kernels().logprobs(get_num_threads(), *given, temperature, *made)
     return out, statistics
 
 
@@ -137,13 +263,6 @@ def logprobs_gradient(
 ) -> Tensor:
     logits_RV = with_contiguous_rows(logits_RV)
     out = logits_RV.new_empty(logits_RV.shape)
-    kernels().logprobs_backward(
-        get_num_threads(),
-        view(logits_RV),
-        view(tokens_R),
-        temperature,
-        view(statistics),
-        view(grad_R),
-        view(out),
-    )
+    given, others = views(logits_RV, tokens_R), views(statistics, grad_R, out)
+    kernels().logprobs_backward(get_num_threads(), *given, temperature, *others)
     return out

@@ -5,6 +5,9 @@
 import triton
 import triton.language as tl
 
+from attnpin.kernels.triton.arithmetic import rounded
+from attnpin.kernels.triton.rows import load_row
+
 CHUNK = tl.constexpr(1024)
 
 # gelu_tanh(x) is x * sigmoid(x * (_LINEAR + _CUBIC * x * x)).
@@ -77,3 +80,21 @@ def activation_kernel(x, grad, out, count, KIND: tl.constexpr):
     else:
         result = slope_of(values, KIND) * tl.load(grad + offsets, valid, 0.0).to(tl.float32)
     tl.store(out + offsets, result.to(out.dtype.element_ty), valid)
+
+
+@triton.jit
+def gated_kernel(gate, up, grad, out, dup, gate_strides, up_strides, N, KIND: tl.constexpr):
+    """`activation(gate) * up`, or if there is a `grad`, the gradients of `gate` and `up`."""
+    chunks = tl.cdiv(N, CHUNK)
+    row = (tl.program_id(0) // chunks).to(tl.int64)
+    column = tl.program_id(0) % chunks * CHUNK + tl.arange(0, CHUNK)
+    gates = load_row(gate + row * gate_strides[0], gate_strides[1], column, N, 0.0)
+    ups = load_row(up + row * up_strides[0], up_strides[1], column, N, 0.0)
+    values = rounded(value_of(gates, KIND), gate)
+    if grad is None:
+        result = values * ups
+    else:
+        given = load_row(grad + row * N, 1, column, N, 0.0)
+        result = slope_of(gates, KIND) * rounded(given * ups, gate)
+        tl.store(dup + row * N + column, (given * values).to(dup.dtype.element_ty), column < N)
+    tl.store(out + row * N + column, result.to(out.dtype.element_ty), column < N)

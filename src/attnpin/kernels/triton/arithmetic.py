@@ -39,6 +39,12 @@ def dot(a, b, total=None):
 
 
 @triton.jit
+def rounded(x, like):
+    """What storing float32 `x` through this pointer and loading it again would give."""
+    return x.to(like.dtype.element_ty).to(tl.float32)
+
+
+@triton.jit
 def finite_or_zero(maximum):
     """What to subtract from scores before `exp`: -inf, of a row with none yet, would give NaN."""
     return tl.where(maximum == float("-inf"), 0.0, maximum)

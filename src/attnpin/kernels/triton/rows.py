@@ -18,52 +18,40 @@ def _row(x, strides):
 
 
 @triton.jit
-def _load(row, stride, column, N, other):
+def load_row(row, stride, column, N, other):
     return tl.load(row + column.to(tl.int64) * stride, column < N, other).to(tl.float32)
 
 
 @triton.jit
-def _fold(lanes):
+def fold(lanes):
     return tl.sum(sum_rows(lanes[None, :]), 0)
 
 
 @triton.jit
-def _sum(row, stride, N, CHUNK: tl.constexpr):
-    lanes = tl.zeros((CHUNK,), tl.float32)
-    for start in range(0, N, CHUNK):
-        lanes += _load(row, stride, start + tl.arange(0, CHUNK), N, 0.0)
-    return _fold(lanes)
-
-
-@triton.jit
 def row_sum_kernel(x, out, strides, N, CHUNK: tl.constexpr):
-    tl.store(out + tl.program_id(0), _sum(_row(x, strides), strides[1], N, CHUNK))
+    row, lanes = _row(x, strides), tl.zeros((CHUNK,), tl.float32)
+    for start in range(0, N, CHUNK):
+        lanes += load_row(row, strides[1], start + tl.arange(0, CHUNK), N, 0.0)
+    tl.store(out + tl.program_id(0), fold(lanes))
 
 
 @triton.jit
-def norm_kernel(
-    x, weight, bias, out, strides, N, eps, weight_offset, CENTER: tl.constexpr, CHUNK: tl.constexpr
-):
+def softmax_kernel(x, out, strides, N, CHUNK: tl.constexpr):
     row = _row(x, strides)
-    count = tl.cast(N, tl.float32)
-    mean = 0.0
-    if CENTER:
-        mean = tl.div_rn(_sum(row, strides[1], N, CHUNK), count)
+    top = float("-inf")
+    for start in range(0, N, CHUNK):
+        values = load_row(row, strides[1], start + tl.arange(0, CHUNK), N, float("-inf"))
+        top = tl.maximum(top, tl.max(values, 0))
     lanes = tl.zeros((CHUNK,), tl.float32)
     for start in range(0, N, CHUNK):
         column = start + tl.arange(0, CHUNK)
-        values = tl.where(column < N, _load(row, strides[1], column, N, 0.0) - mean, 0.0)
-        lanes = tl.fma(values, values, lanes)
-    scale = tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(_fold(lanes), count) + eps))
+        lanes += tl.exp(load_row(row, strides[1], column, N, float("-inf")) - top)
+    total = fold(lanes)
     out += tl.program_id(0).to(tl.int64) * N
     for start in range(0, N, CHUNK):
         column = start + tl.arange(0, CHUNK)
-        values = (_load(row, strides[1], column, N, 0.0) - mean) * scale
-        if weight is not None:
-            values *= _load(weight, 1, column, N, 0.0) + weight_offset
-        if bias is not None:
-            values += _load(bias, 1, column, N, 0.0)
-        tl.store(out + column, values.to(out.dtype.element_ty), column < N)
+        powers = tl.exp(load_row(row, strides[1], column, N, float("-inf")) - top)
+        tl.store(out + column, tl.div_rn(powers, total), column < N)
 
 
 @triton.jit
@@ -89,13 +77,13 @@ def logprobs_kernel(
     coldness = _coldness(temperatures, temperature)
     top, lanes = float("-inf"), tl.zeros((CHUNK,), tl.float32)
     for start in range(0, N, CHUNK):
-        values = _load(row, strides[1], start + tl.arange(0, CHUNK), N, float("-inf"))
+        values = load_row(row, strides[1], start + tl.arange(0, CHUNK), N, float("-inf"))
         new_top = tl.maximum(top, tl.max(values, 0))
         shift = finite_or_zero(new_top)
         decay = tl.exp((top - shift) * coldness)
         lanes = tl.fma(lanes, decay, tl.exp((values - shift) * coldness))
         top = new_top
-    log_total = tl.log(_fold(lanes))
+    log_total = tl.log(fold(lanes))
     chosen = tl.load(row + token * strides[1], known, float("nan")).to(tl.float32)
     tl.store(out + tl.program_id(0), (chosen - top) * coldness - log_total)
     tl.store(_pair(statistics), top)
@@ -123,6 +111,8 @@ def logprobs_gradient_kernel(
     out += tl.program_id(0).to(tl.int64) * N
     for start in range(0, N, CHUNK):
         column = start + tl.arange(0, CHUNK)
-        chances = tl.exp(tl.fma(_load(row, strides[1], column, N, 0.0) - top, coldness, -log_total))
+        chances = tl.exp(
+            tl.fma(load_row(row, strides[1], column, N, 0.0) - top, coldness, -log_total)
+        )
         gradient = (tl.where(column == token, 1.0, 0.0) - chances) * factor
         tl.store(out + column, gradient.to(out.dtype.element_ty), column < N)
