@@ -156,7 +156,10 @@ class BlockProduct {
   static constexpr bool kSmallCache = kLanes == 8;
   static constexpr i64 kPanelBytes = (kSmallCache ? 128 : 384) << 10;
   static constexpr i64 kMostLanes = 256, kBestLanes = kSmallCache ? 96 : kMostLanes;
-  static constexpr i64 kMostRows = 384, kStrip = 48;
+  static constexpr i64 kMostRows = 384;
+  // Rows at a time, if they lie term by term and if they don't. AVX2's narrow panels would spend
+  // more time coming from the second-level cache than in use, if one tile of rows passed over each.
+  static constexpr i64 kStrip = kSmallCache ? 24 : 48, kRowStrip = kSmallCache ? kStrip : kTileRows;
 
   BlockProduct(const Factor& broadcast, Range rows, const Factor& laned, Range lanes, bool pairs)
       : broadcast_(broadcast), laned_(laned), rows_(rows), lanes_(lanes), pairs_(pairs) {
@@ -178,10 +181,10 @@ class BlockProduct {
     // Float32 rows are read where they lie. Transposing needs a multiple of the lane count.
     const bool by_rows = broadcast_.depth_contiguous();
     const bool in_place = by_rows && broadcast_.dtype == DType::f32;
-    const i64 strip_rows = by_rows ? kTileRows : kStrip;
+    const i64 strip_rows = by_rows ? kRowStrip : kStrip;
     for (i64 s = 0; s * strip_rows < rows_.size(); ++s) {
       const Range rows = rows_.piece(s, strip_rows),
-                  next = rows_.piece(s + (by_rows ? 2 : 1), strip_rows);
+                  next = rows_.piece(s + (strip_rows == kTileRows ? 2 : 1), strip_rows);
       const Lines lines = broadcast_.lines(rows, terms);
       const Packed strip =
           in_place   ? Packed{reinterpret_cast<const float*>(lines.base), lines.stride / 4}
@@ -196,8 +199,10 @@ class BlockProduct {
   void add_strip(Packed strip, Range rows, const Packed* panels, Range terms, const Lines& next) {
     const i64 chunks = ceil_div(terms.size(), kChunk),
               share = ceil_div(next.count, chunks * panels_);
-    const bool one_run = next.stride == next.length * width(next.dtype) && rows.size() <= kTileRows;
-    const i64 steps = word_count(terms.size(), pairs_) * panels_;
+    const bool one_run =
+        next.stride == next.length * width(next.dtype) && broadcast_.depth_contiguous();
+    const i64 tiles = ceil_div(rows.size(), kTileRows);
+    const i64 steps = word_count(terms.size(), pairs_) * panels_ * tiles;
     Fetch fetch = one_run ? Fetch{next.base, ceil_div(next.count * next.stride, steps)} : Fetch{};
     float* sums = sums_.data() + (rows.begin - rows_.begin) * pitch_;
     for (i64 c = 0; c < chunks; ++c) {
@@ -213,7 +218,7 @@ class BlockProduct {
                               fetch);
         else
           multiply(to, pitch_, strip.from(0, word), panels[p].from(word), shape, into, fetch);
-        if (one_run) fetch.from += fetch.step * depth;
+        if (one_run) fetch.from += fetch.step * depth * tiles;
       }
     }
   }

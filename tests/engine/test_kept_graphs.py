@@ -13,6 +13,8 @@ from transformers.models.llama import modeling_llama
 
 import attnpin
 from attnpin.engine.graphs import bucket
+from attnpin.engine.runner import Runner
+from attnpin.engine.snapshots import DeepSnapshot
 from attnpin.kernels import replay
 
 PROMPTS = padded(sequences(9, 3, 6, 4, 7), "left")
@@ -122,3 +124,15 @@ def test_a_copy_has_recordings_of_its_own_and_none_keeps_a_model_alive():
     del model
     gc.collect()
     assert held() is None
+
+
+def test_the_trial_shares_the_prompts_pass_and_undisturbed_steps_are_not_checked(monkeypatch):
+    model, calls = pinned(), []
+    prompt = {name: x[:1] for name, x in PROMPTS.items()}
+    expected = attnpin.rollout(model, **prompt, max_new_tokens=30, seeds=[0])
+    for owner, name in ((Runner, "logits"), (DeepSnapshot, "holds")):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, m=method: calls.append(m.__name__) or m(*a))
+    found = attnpin.rollout(model, **prompt, max_new_tokens=30, seeds=[0])
+    assert all(map(torch.equal, found, expected))
+    assert calls == ["holds", "logits", "holds"]

@@ -216,6 +216,10 @@ def mlp_of_a_sum(self, x):
     return self.c(self.b(x) + self.f(self.a(x)))
 
 
+def mlp_of_two_inputs(self, x, y=None):
+    return self.c(self.b(y) * self.f(self.a(x)))
+
+
 def residual_layer(self, x, mask, unused=None, **more):
     y, _ = self.a(hidden_states=self.n(x), mask=mask, **more)
     x = x + y
@@ -235,7 +239,7 @@ def parallel_layer(self, x, mask, **more):
 
 def test_a_block_is_known_by_its_steps_and_not_by_its_names():
     others = [mlp_with_a_branch, mlp_with_a_global, mlp_in_place, mlp_with_another_call]
-    others += [mlp_of_a_sum, layer_that_renames, parallel_layer]
+    others += [mlp_of_a_sum, mlp_of_two_inputs, layer_that_renames, parallel_layer]
     assert all(map(blocks.fused, (mlp, residual_layer)))
     assert [each.__name__ for each in others if blocks.fused(each)] == []
 

@@ -10,10 +10,12 @@ from support.bits import raw
 import attnpin
 from attnpin import ops
 from attnpin.kernels.sets import numerics_version
-from attnpin.ops.activations import KINDS, activation
-from attnpin.ops.norms import layer_norm, rms_norm
+from attnpin.ops.activations import KINDS, activation, gated
+from attnpin.ops.norms import added_norm, layer_norm, rms_norm
 from attnpin.ops.products import linear
 from attnpin.ops.reductions import row_sum
+from attnpin.ops.rotary import rotate
+from attnpin.ops.routing import combine, spread
 
 # After a change of bits, raise the CPU's numerics version and add its digests. Never edit one.
 DIGESTS = {1: "a1cb57947a27dc33e329ca48f86576d0"}
@@ -37,6 +39,10 @@ OPERATOR_DIGESTS = {
         "decay by channel": "38895354454283fdfe27f94ac1d5703f",
         "mamba2_scan": "43da68b03b64b3c8b6b6273e091db79d",
         "causal_conv1d": "f8c6dde82c3f9901dd0bbc137cd678f5",
+        "added_norm": "3be9ba55e4fe98097f819a09149a88aa",
+        "gated": "896d1289e2005029113d937c3ef1cc67",
+        "rotate": "e9721b5cefaa25dc99fe78cf2c4ea56e",
+        "choices": "8bd03d3f18828f90fd0d02b7575e445e",
     }
 }
 
@@ -94,6 +100,16 @@ def convolution(x, weight, bias, state):
     return ops.causal_conv1d(x, weight, bias, activation="silu", state=state, return_state=True)
 
 
+def rotation(q, k):
+    cos, sin = values(2, 1, 70, 20, dtype=q.dtype)
+    return rotate(q, k, cos, sin, 20, False, q.dtype)
+
+
+def choices(x, weights):
+    places = torch.arange(36).view(3, 12).T
+    return combine(spread(x, places), places.flip(0), weights, x.dtype)
+
+
 ROWS, KEYS, VALUES, GATES = (12, 600), (1, 70, 2, 24), (1, 70, 4, 9), (1, 70, 4)
 # softmax and log_softmax are row sums of torch's own `exp`, whose bits follow the processor.
 OPERATORS = {
@@ -109,6 +125,10 @@ OPERATORS = {
     "gated_delta_rule": (delta_rule, KEYS, KEYS, VALUES, GATES, GATES, (1, 4, 24, 9)),
     "decay by channel": (delta_rule, KEYS, KEYS, VALUES, (*GATES, 24), GATES, (1, 4, 24, 9)),
     "mamba2_scan": (mamba2, VALUES, GATES, (4,), KEYS, KEYS, (4,), (1, 4, 9, 24)),
+    "added_norm": (lambda a, b, w: added_norm(a, b, w, 1e-6, 0.0, a.dtype), ROWS, ROWS, (600,)),
+    "gated": (lambda gate, up: gated(gate, up, "silu"), ROWS, ROWS),
+    "rotate": (rotation, (1, 4, 70, 24), (1, 2, 70, 24)),
+    "choices": (choices, ROWS, (12, 3)),
     "causal_conv1d": (convolution, (2, 150, 20), (20, 4), (20,), (2, 20, 3)),
 }
 

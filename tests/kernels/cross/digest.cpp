@@ -87,10 +87,14 @@ class Run {
     kernels_.gated(context_, Activation::silu, gated);
     report("gated", {gated.out, gated.dgate, gated.dup});
 
-    const Rotation rotation{random({2, 3, 2, 44}),        random({2, 1, 2, 44}),
-                            zeros({2, 3, 2, 44}, dtype_), zeros({2, 1, 2, 44}, dtype_),
-                            random({1, 2, 38}),           random({1, 2, 38}),
-                            38,                           false};
+    const Rotation rotation{random({2, 3, 2, 44}),
+                            random({2, 1, 2, 44}),
+                            zeros({2, 3, 2, 44}, dtype_),
+                            zeros({2, 1, 2, 44}, dtype_),
+                            random({1, 2, 38}),
+                            random({1, 2, 38}),
+                            38,
+                            false};
     kernels_.rotate(context_, rotation);
     report("rotate", {rotation.q_out, rotation.k_out});
 

@@ -60,7 +60,12 @@ def _merged_mlp(written: Method, both: str, activation: str, down: str) -> Metho
 
 
 def _gate_of_halves(written: Method, activation: str) -> Method:
-    return lambda self, rows: _gated_by(getattr(self, activation), *rows.chunk(2, dim=-1))
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or kwargs:
+            return written(self, *args, **kwargs)
+        return _gated_by(getattr(self, activation), *args[0].chunk(2, dim=-1))
+
+    return forward
 
 
 def _residual_layer(
@@ -88,12 +93,12 @@ def _residual_layer(
 
 
 # Each with the number of children that it calls, and the methods of tensors.
-_FORMS: tuple[tuple[Callable[..., Method], int, set[str]], ...] = (
-    (_gated_mlp, 4, set()),
-    (_merged_mlp, 3, {"chunk"}),
-    (_gate_of_halves, 1, {"chunk"}),
-    (_residual_layer, 4, set()),
+_OF_ONE_INPUT = (
+    (_gated_mlp, 4, ()),
+    (_merged_mlp, 3, ("chunk",)),
+    (_gate_of_halves, 1, ("chunk",)),
 )
+_OF_ANY_KEYWORDS = ((_residual_layer, 4, ()),)
 
 
 def fused(written: FunctionType) -> Method | None:
@@ -106,11 +111,13 @@ def fused(written: FunctionType) -> Method | None:
 
 
 def _candidates(written: FunctionType) -> Iterator[Method]:
-    names = written.__code__.co_names
-    for form, count, methods in _FORMS:
-        children = [name for name in names if name not in methods]
-        takes_more = form is _residual_layer  # any other would pass such a call to `written`
-        if len(children) == count and takes_more == bool(_keywords(written)):
+    """Only forms that take the trial's call: one that passed it on to `written` would agree."""
+    code = written.__code__
+    forms: Any = () if _keywords(written) else _OF_ONE_INPUT
+    if _keywords(written) and code.co_flags & inspect.CO_VARKEYWORDS:
+        forms = _OF_ANY_KEYWORDS
+    for form, count, methods in forms:
+        if len(children := [name for name in code.co_names if name not in methods]) == count:
             yield from (form(written, *parts) for parts in permutations(children))
 
 
