@@ -33,8 +33,8 @@ def mix_experts(experts: Any, hidden_TD: Tensor, chosen_TC: Tensor, weights_TC: 
     has_norm = getattr(experts, "has_post_expert_norm", False)
     expert_R: Any = None
     if experts.has_bias or has_norm:
-        chosen_R = chosen_TC.flatten()
-        expert_R = torch.empty_like(chosen_R).scatter_(0, places_TC.flatten(), chosen_R)
+        every_R = torch.arange(rows.shape[0], device=rows.device, dtype=ends_X.dtype)
+        expert_R = torch.searchsorted(ends_X, every_R, right=True)
     if experts.has_gate:
         rows = fusion.apply_gate(experts, _project(experts, "gate_up_proj", rows, expert_R, ends_X))
     else:

@@ -27,7 +27,20 @@ def decoding():
     primitives.linear(primitives.norm(x, x[0], None, 1e-5, False, 0.0, x.dtype), x, None)
 
 
+def the_fused():
+    x, places = torch.ones(4, 4), torch.arange(4)[:, None]
+    primitives.norm_gradients(x, x, x, x[0], 1e-5, False, 0.0, x.dtype, None)
+    primitives.gated(primitives.softmax(x), x, "silu")
+    primitives.rotate(x[None, None], x[None, None], x[None], x[None], 4, False, x.dtype)
+    weights, chosen, chances = primitives.route(x, 1, True, x.dtype)
+    primitives.route_gradient(chances, chosen, weights, True, x.dtype)
+    primitives.sort_choices(chosen, 4)
+    primitives.spread_choices(x, places, weights, x, x.dtype)
+    primitives.combine_choices(x, places, weights, x.dtype)
+
+
 def the_rest():
+    the_fused()
     call, out, lse = attend("padded", FEATURES)
     attention.backward(call, out, lse, out, lse)
     x, integers = torch.ones(4, 4), torch.arange(4)
