@@ -81,10 +81,10 @@ def test_a_mismatch_exits_with_1_and_names_the_module(folder, monkeypatch):
     def by_length(self, x):
         return torch.relu(x) * (1.001 if x.shape[1] == 1 else 1)
 
-    monkeypatch.setattr(leaves.Activate, "__call__", by_length)
+    monkeypatch.setattr(leaves.RMSNorm, "__call__", by_length)
     result = run(folder, "--new-tokens", 3, "--json")
     assert result.exit_code == 1
-    assert json.loads(result.stdout)["pinned"]["module"] == "model.layers.0.mlp.act_fn"
+    assert json.loads(result.stdout)["pinned"]["module"] == "model.layers.0.input_layernorm"
 
 
 def test_prompts_come_from_a_file_in_batches(folder, tmp_path):

@@ -1,8 +1,8 @@
 """What one layer of a Qwen3 costs in kernels, bytes and Python calls, pinned and stock.
 
-These are counts, so they hold for any device. A kernel is a call of one of torch's operators or of
-ours that is neither a view nor an allocation. A layer's share is the difference between a model of
-two layers and a model of one.
+A kernel is a call of one of torch's operators or of ours that is neither a view nor an allocation.
+Some launch more than once on a GPU. A layer's share is the difference between a model of two layers
+and a model of one.
 """
 
 import sys

@@ -22,7 +22,7 @@ class DeepSnapshot(Snapshot):
             for name, value in own_settings(module).items():
                 _collect(getattr(value, "__dict__", None) if name == "config" else value, found)
         self.watch(found.values())
-        self.held = [x for m in root.modules() for x in (m._parameters, m._buffers) if x]
+        self.held: list[Any] = [x for m in root.modules() for x in (m._parameters, m._buffers) if x]
         self.places = self._places()
 
     def holds(self) -> bool:
