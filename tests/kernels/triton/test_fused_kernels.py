@@ -125,4 +125,5 @@ def test_machine_code(name, arch):
         assert (ptxas_complaints(kernel), registers_and_spills(kernel)[1]) == ([], 0), kernel.name
         assert not re.search(r"\b(atom|red)\.global", kernel.asm["ptx"])
         if kernel.name in WITHOUT_FMA:
-            assert not re.search(r"\bfma\.", kernel.asm["ptx"])
+            # Ampere spells a bfloat16 product or sum as one, with -0 or 1 for the third operand.
+            assert not re.search(r"\bfma\.rn\.f32" if arch < 90 else r"\bfma\.", kernel.asm["ptx"])
