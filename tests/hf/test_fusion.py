@@ -2,12 +2,22 @@
 
 import copy
 import pickle
+from contextlib import nullcontext
 from pathlib import Path
 
 import kernels
 import pytest
 import torch
-from support.models import FAMILIES, INVARIANT, gradients, padded, pinned, sequences, tiny
+from support.models import (
+    FAMILIES,
+    INVARIANT,
+    assert_same_tensors,
+    gradients,
+    padded,
+    pinned,
+    sequences,
+    tiny,
+)
 from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional
 from transformers.models.llama import modeling_llama
@@ -185,8 +195,23 @@ def test_copies_pickles_subclasses_and_checkpoints_stay_fused():
         each.train().gradient_checkpointing_enable()
         with Kernels() as seen:
             found = gradients(each, BATCH)
-        assert seen.names["added_norm"] == 2
+        assert seen.names["route"] == 2
         assert all(torch.equal(found[name], slopes[name]) for name in slopes)
+
+
+@pytest.mark.parametrize("in_forward", [True, False])
+@pytest.mark.parametrize("name", ["mlp.act_fn", "post_attention_layernorm"])
+def test_a_hook_may_watch_only_one_of_a_checkpoints_two_passes(name, in_forward):
+    model = pinned().train()
+    expected, watched = gradients(model, BATCH), model.model.layers[0].get_submodule(name)
+    model.zero_grad()
+    model.activation_checkpointing_enable()
+    labels = BATCH["input_ids"].masked_fill(BATCH["attention_mask"] == 0, -100)
+    with watched.register_forward_hook(lambda *_: None) if in_forward else nullcontext():
+        loss = model(**BATCH, labels=labels).loss
+    with nullcontext() if in_forward else watched.register_forward_hook(lambda *_: None):
+        loss.backward()
+    assert_same_tensors({key: x.grad for key, x in model.named_parameters()}, expected)
 
 
 def mlp(self, x):

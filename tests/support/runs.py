@@ -12,6 +12,7 @@ from support.parallel import assert_close_gradients, replica, size, take_gradien
 from torch import distributed
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.nn import functional
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import attnpin
 from attnpin.compat.torch import mode_stacks
@@ -194,10 +195,8 @@ class Run:
 
         def forward(logits_to_keep=0, labels=None, **inputs):
             output = root.model(**inputs)
-            output["logits"] = root.lm_head(
-                functional.relu(output[0]) - functional.relu(-output[0])
-            )
-            return output
+            hidden = functional.relu(output[0]) - functional.relu(-output[0])
+            return CausalLMOutputWithPast(None, root.lm_head(hidden), output.cache)
 
         root.forward, self.replaced = forward, True
 

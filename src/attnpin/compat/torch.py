@@ -34,6 +34,7 @@ dual_level = partial(getattr, forward_ad, "_current_level")  # -1 unless forward
 function_modes_enabled = torch._C._is_torch_function_mode_enabled
 is_jit_tracing = torch._C._is_tracing
 is_transforming = torch._C._are_functorch_transforms_active
+saved_tensor_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, True)  # or None
 without_dispatch_modes: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from attnpin.compat.calls import runs_only_forward
-from attnpin.compat.torch import DisableTorchFunction
+from attnpin.compat.torch import DisableTorchFunction, saved_tensor_hooks
 from attnpin.invariance.forwards import Forward, Guard
 from attnpin.invariance.mode import InvariantMode
 from attnpin.invariance.refusals import dropout_refusal
@@ -83,7 +83,12 @@ Kind = TypeVar("Kind", bound=Leaf)
 
 
 def lone_leaf(module: Any, kind: type[Kind]) -> Kind | None:
-    """Its stand-in, if that is of this kind and is all that calling the module would run."""
+    """Its stand-in, if that is of this kind and is all that calling the module would run.
+
+    Never in a checkpoint, which must save the same tensors again, even if a hook has come or gone.
+    """
+    if saved_tensor_hooks() is not None:
+        return None
     leaf = vars(module).get("forward") if isinstance(module, nn.Module) else None
     if type(leaf) is not kind or not runs_only_forward(module):
         return None
