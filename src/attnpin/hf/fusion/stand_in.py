@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from functools import cache
-from types import CellType, FunctionType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -70,7 +70,7 @@ def _copy_of(stock: Any) -> _Copy | None:
     if "ALL_ATTENTION_FUNCTIONS" in written.__code__.co_names:
         return _with_rotation(stock, written)
     body = blocks.fused(written)
-    forward = body and _decorated_as(stock, body)
+    forward = body and cloning.with_body(stock, body)
     return None if forward is None else _Copy(forward)
 
 
@@ -100,16 +100,3 @@ def _globals_named(function: FunctionType, deep: bool = True) -> Iterator[str]:
     for called in cloning.functions_called(function).values() if deep else ():
         if called.__globals__ is function.__globals__ and called is not function:
             yield from _globals_named(called)
-
-
-def _decorated_as(function: Any, body: Callable[..., Any]) -> Callable[..., Any] | None:
-    """None if a decorator holds what it wraps in any way but a closure."""
-    if (inner := getattr(function, "__wrapped__", None)) is None:
-        return body
-    wrapped, cells = _decorated_as(inner, body), function.__closure__ or ()
-    if wrapped is None or not any(cell.cell_contents is inner for cell in cells):
-        return None
-    cells = tuple(CellType(wrapped) if cell.cell_contents is inner else cell for cell in cells)
-    copy = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy

@@ -1,4 +1,4 @@
-"""Copies of transformers' functions in which some globals have other values."""
+"""Copies of transformers' functions with other values for some globals, or another body."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -23,21 +23,29 @@ def functions_called(function: FunctionType) -> dict[str, FunctionType]:
 
 
 def with_globals(function: Any, replaced: Mapping[str, Any]) -> Callable[..., Any] | None:
-    """A copy of `function`, decorators and all, for which these globals have other values.
+    """A copy of `function`, decorators and all, for which these globals have other values."""
+    written = inspect.unwrap(function)
+    if not isinstance(written, FunctionType):
+        return None
+    # Given a `__name__`, Dynamo would look the globals up in the module of that name.
+    names = {key: value for key, value in written.__globals__.items() if key != "__name__"}
+    return with_body(function, _copy(written, names | dict(replaced), written.__closure__))
 
-    None if a decorator holds the function in any way but a closure.
-    """
+
+def with_body(function: Any, body: Callable[..., Any]) -> Callable[..., Any] | None:
+    """`body` under `function`'s decorators. None if one holds what it wraps but in a closure."""
     if not isinstance(function, FunctionType):
         return None
-    names, cells = function.__globals__, function.__closure__ or ()
     if (inner := getattr(function, "__wrapped__", None)) is None:
-        # Given a `__name__`, Dynamo would look the globals up in the module of that name.
-        names = {key: value for key, value in names.items() if key != "__name__"} | dict(replaced)
-    else:
-        copied = with_globals(inner, replaced)
-        if copied is None or not any(cell.cell_contents is inner for cell in cells):
-            return None
-        cells = tuple(CellType(copied) if c.cell_contents is inner else c for c in cells)
+        return body
+    wrapped, cells = with_body(inner, body), function.__closure__ or ()
+    if wrapped is None or not any(cell.cell_contents is inner for cell in cells):
+        return None
+    cells = tuple(CellType(wrapped) if cell.cell_contents is inner else cell for cell in cells)
+    return _copy(function, function.__globals__, cells)
+
+
+def _copy(function: FunctionType, names: dict[str, Any], cells: Any) -> FunctionType:
     # Dynamo keeps its graphs on the code object, so the copy needs one of its own.
     code = function.__code__.replace()
     copy = FunctionType(code, names, function.__name__, function.__defaults__, cells)
