@@ -75,3 +75,6 @@ $(VENV)/.dev: requirements-dev.txt requirements-nodeps.txt requirements-vllm.txt
 	$(PIP) -r requirements-dev.txt
 	$(PIP) --no-deps -r requirements-nodeps.txt -r requirements-vllm.txt
 	touch $@
+
+# Each host with a stack of its own builds it, and runs its long tests there.
+include $(wildcard hosts/*.mk)
