@@ -1,6 +1,6 @@
 """`attach`, and what it refuses."""
 
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 from torch import nn
 from trl import GRPOTrainer, RLOOTrainer
@@ -10,13 +10,13 @@ from attnpin.distributed.pins import policy_of
 from attnpin.distributed.wrappers import unwrap
 from attnpin.hf.precision import keep_head_in_float32
 from attnpin.integrations.trl.attachment import GRPOAttachment, RLOOAttachment
-from attnpin.integrations.trl.comparing import OnMismatch
 from attnpin.integrations.trl.engines import EngineSampler
 from attnpin.integrations.trl.rollouts import RolloutSampler
 from attnpin.ops.logprobs import check_temperature
 from attnpin.pinning import pin, unpin
 from attnpin.records.errors import InvarianceError
 from attnpin.records.policy import Policy
+from attnpin.rl.ratios import OnMismatch, check_on_mismatch
 
 Trainer = TypeVar("Trainer")
 
@@ -43,8 +43,7 @@ def attach(trainer: Trainer, *, on_mismatch: OnMismatch = "raise") -> Trainer:
         on_mismatch: what to do when any logprob differs: "raise" `InvarianceError` before the
             weights change, "warn", or only "log".
     """
-    if on_mismatch not in get_args(OnMismatch):
-        raise ValueError(f"on_mismatch is {on_mismatch!r}; it must be 'raise', 'warn' or 'log'.")
+    check_on_mismatch(on_mismatch)
     _attach(trainer, on_mismatch)
     return trainer
 
