@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnpin.compat.torch import assert_async
 from attnpin.kernels.operator import operator
 from attnpin.ops import devices
-from attnpin.records.tracing import is_traced
+from attnpin.ops.banning import BannedTokens, require, without_banned
 
 Temperature = float | Sequence[float] | Tensor
 
@@ -72,6 +71,7 @@ def logprobs(
     *,
     temperature: Temperature = 1.0,
     sampling_mask: Tensor | None = None,
+    banned_tokens: BannedTokens = None,
 ) -> Tensor:
     """The float32 logprob of each of `tokens` `[...]` under `logits / temperature` `[..., V]`.
 
@@ -83,10 +83,13 @@ def logprobs(
         sampling_mask: `[..., K]`, the ids that each token was drawn among, in any order, padded
             with -1. The logprob is normalised over them, and is -inf for any other token. A row
             with no id stands for the whole vocabulary.
+        banned_tokens: ids that can never be drawn, such as a padded vocabulary's. The logprob is
+            normalised over the rest, and is -inf for one of these.
     """
     _check_operands(logits, tokens)
     rows = math.prod(tokens.shape)
     logits_RV, tokens_R = logits.reshape(rows, logits.shape[-1]), tokens.reshape(rows).long()
+    logits_RV = without_banned(logits_RV, banned_tokens)
     if sampling_mask is not None:
         check_sampling_mask(sampling_mask, tokens)
         logits_RV = _truncated(logits_RV, sampling_mask.reshape(rows, sampling_mask.shape[-1]))
@@ -96,10 +99,21 @@ def logprobs(
     return _logprobs(logits_RV, tokens_R, temperature)[0].view_as(tokens)
 
 
+def entropy(
+    logits: Tensor, *, temperature: Temperature = 1.0, banned_tokens: BannedTokens = None
+) -> Tensor:
+    """Of the distribution that `logprobs` reads: float32, `[...]`. Its bits are not promised."""
+    temperature = temperature_for(temperature, logits[..., 0])
+    divisor = temperature[..., None] if isinstance(temperature, Tensor) else temperature
+    tempered = without_banned(logits, banned_tokens).float() / divisor
+    every = tempered.log_softmax(-1).clamp(min=-1e4)  # 0 * -inf is NaN
+    return -(every.exp() * every).sum(-1)
+
+
 def _truncated(logits_RV: Tensor, ids_RK: Tensor) -> Tensor:
     """Summing over the whole vocabulary is what keeps the ids' order and padding from mattering."""
     size = logits_RV.shape[1]
-    _require(
+    require(
         (ids_RK >= -1) & (ids_RK < size),
         ids_RK,
         "sampling_mask holds {}, but takes ids of the logits' vocabulary, and -1 for padding.",
@@ -108,14 +122,6 @@ def _truncated(logits_RV: Tensor, ids_RK: Tensor) -> Tensor:
     hidden_RV = (ids_RK >= 0).any(1, keepdim=True).repeat(1, size + 1)
     hidden_RV = hidden_RV.scatter_(1, ids_RK.long() + 1, False)[:, 1:]
     return logits_RV.masked_fill(hidden_RV, -math.inf)
-
-
-def _require(valid: Tensor, values: Tensor, message: str) -> None:
-    """On a GPU or in a graph this is an assertion there, so that the host doesn't wait."""
-    if not valid.is_cpu or is_traced(valid):
-        assert_async(valid.all(), message.format("a bad value"))
-    elif not valid.all():
-        raise ValueError(message.format(values[~valid][0].item()))
 
 
 def check_temperature(temperature: Any) -> None:
@@ -149,7 +155,7 @@ def temperature_for(temperature: Temperature, tokens: Tensor) -> float | Tensor:
         )
     _check_device("temperature", temperature, tokens)
     temperature = temperature.float()
-    _require(
+    require(
         (temperature >= _FLOAT32.tiny) & (temperature <= _FLOAT32.max),
         temperature,
         "temperature holds {}, but must be positive and finite. " + _GREEDY,

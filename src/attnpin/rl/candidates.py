@@ -9,9 +9,10 @@ MOST_ENTRIES = 2**30
 
 
 class Candidates:
-    """A token that could have been any in the vocabulary has none."""
+    """A token that could have been any in the vocabulary, but for the banned ones, has none."""
 
-    def __init__(self, real_BP: Tensor) -> None:
+    def __init__(self, real_BP: Tensor, banned: int) -> None:
+        self.banned = banned
         self.rows, self.prompts = real_BP.shape
         self.spans_NB2 = real_BP.new_zeros(1, self.rows, 2, dtype=torch.long)  # start and count
         self.ids = real_BP.new_empty(1024, dtype=torch.int32)
@@ -20,7 +21,7 @@ class Candidates:
 
     def add(self, among_RV: Tensor, rows_R: Tensor, step: int) -> None:
         counts_R = among_RV.sum(1)
-        partial_R = counts_R < among_RV.shape[1]
+        partial_R = counts_R < among_RV.shape[1] - self.banned
         self.pending.append((among_RV & partial_R[:, None], counts_R * partial_R, rows_R, step))
 
     def sizes(self) -> list[Tensor]:

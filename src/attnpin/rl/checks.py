@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from attnpin.compat.peft import invocations
@@ -12,6 +13,7 @@ from attnpin.distributed.fsdp import reshard
 from attnpin.distributed.pins import pin_of
 from attnpin.distributed.wrappers import unwrap
 from attnpin.hf import stamps
+from attnpin.ops.banning import BannedTokens, banned_mask
 from attnpin.records import settings
 from attnpin.records.errors import InvarianceError
 
@@ -29,6 +31,16 @@ def entering(model: nn.Module, peers: Peers, own: dict[str, Any]) -> Iterator[di
             common.update(stamps.switches(model) | settings.from_config(root.config))
             own.update((name, x) for name, x in root.named_buffers() if name.endswith("inv_freq"))
         yield own
+
+
+def agreed_ban(root: Any, banned_tokens: BannedTokens, own: dict[str, Any]) -> Tensor | None:
+    """The ids, checked, in order, once each and on the host. `own` is what `entering` yielded."""
+    if isinstance(banned_tokens, Tensor):
+        banned_tokens = banned_tokens.cpu()
+    size = root.config.get_text_config().vocab_size
+    banned_V = banned_mask(banned_tokens, size, torch.device("cpu"))
+    own["banned_tokens"] = None if banned_V is None else banned_V.nonzero()[:, 0]
+    return own["banned_tokens"]
 
 
 class Watch:

@@ -28,17 +28,23 @@ class Picker:
         temperature: float,
         streams: drawing.Streams,
         real_BP: Tensor,
+        banned_N: Tensor | None,
         placeholders: list[int],
         keeps_candidates: bool,
     ) -> None:
         self.samples, self.temperature, self.streams = config.do_sample, temperature, streams
         self.real_BP, self.placeholders = real_BP, placeholders
+        self.banned_N = None if banned_N is None else banned_N.to(real_BP.device)
         self.most_steps, self.steps = config.max_new_tokens, 0
         shape = min(FIRST_STEPS, self.most_steps), len(real_BP)
         self.live_B = real_BP.new_ones(len(real_BP))
         self.counts_B = real_BP.new_zeros(len(real_BP), dtype=torch.long)  # of tokens drawn
         self.logprobs_NB = real_BP.new_empty(shape, dtype=torch.float32)  # NaN if none could be
-        self.candidates = Candidates(real_BP) if keeps_candidates else None
+        self.candidates = (
+            Candidates(real_BP, 0 if banned_N is None else len(banned_N))
+            if keeps_candidates
+            else None
+        )
         self.on_step: list[Callable[[int], object]] = []  # told how many rows have finished
 
     def pick(
@@ -47,7 +53,8 @@ class Picker:
         """The next token of each of these rows, which have all had `step` tokens drawn."""
         if step == len(self.logprobs_NB):
             self.logprobs_NB = self.logprobs_NB.repeat(2, 1)
-        process = partial(processed, processors, self.real_BP, ids_RS, rows_R)
+        logits_RV = self._allowed(logits_RV)
+        process = partial(self._process, processors, ids_RS, rows_R)
         choose = partial(self._choose, rows_R, step)
         scores_RV = (
             process(logits_RV.clone()) if len(processors) or self.placeholders else logits_RV
@@ -88,6 +95,17 @@ class Picker:
         for listener in self.on_step:
             listener(finished)
         return values[:count], values[count : 2 * count].astype(bool)
+
+    def _allowed(self, scores_RV: Tensor) -> Tensor:
+        if self.banned_N is None:
+            return scores_RV
+        return scores_RV.index_fill(1, self.banned_N, -torch.inf)
+
+    def _process(
+        self, processors: Any, ids_RS: Tensor, rows_R: Tensor, logits_RV: Tensor
+    ) -> Tensor:
+        """A processor may bring a banned token back, as one that forces it does."""
+        return self._allowed(processed(processors, self.real_BP, ids_RS, rows_R, logits_RV))
 
     def _choose(
         self, rows_R: Tensor, step: int, scores_RV: Tensor, counts_R: Tensor | None = None

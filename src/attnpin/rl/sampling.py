@@ -28,10 +28,11 @@ from attnpin.hf.language import (
     takes,
     without_router_loss,
 )
+from attnpin.ops.banning import BannedTokens
 from attnpin.ops.logprobs import check_temperature
 from attnpin.records.threads import interruptible
 from attnpin.rl import drawing
-from attnpin.rl.checks import Watch, check_invocations, entering
+from attnpin.rl.checks import Watch, agreed_ban, check_invocations, entering
 from attnpin.rl.generating import Decoding
 from attnpin.rl.picking import Picker
 
@@ -73,6 +74,7 @@ def rollout(
     max_new_tokens: int,
     temperature: float = 1.0,
     seeds: drawing.Seeds | None = None,
+    banned_tokens: BannedTokens = None,
     return_sampling_mask: bool = False,
     max_rows: int | None = None,
     progress: bool = False,
@@ -92,6 +94,8 @@ def rollout(
         temperature: divides the logits. It replaces that of the model's `generation_config`.
         seeds: an integer for each prompt, which makes its sample independent of the batch.
             By default they are drawn from torch's generator.
+        banned_tokens: ids that are never drawn, such as a padded vocabulary's. Logprobs are
+            normalised over the rest, so give `score` the same.
         return_sampling_mask: keep the ids that each token was drawn among as `sampling_mask`, and
             normalise its logprob over them.
         max_rows: the most rows to sample at a time, which bounds the cache. By default 256, unless
@@ -109,7 +113,7 @@ def rollout(
         return_sampling_mask,
         max_rows,
     )
-    return interruptible(_rollout, model, call, progress, generate_keywords)
+    return interruptible(_rollout, model, call, banned_tokens, progress, generate_keywords)
 
 
 class _Call(NamedTuple):
@@ -122,7 +126,13 @@ class _Call(NamedTuple):
     max_rows: int | None
 
 
-def _rollout(model: nn.Module, call: _Call, progress: bool, keywords: dict[str, Any]) -> Rollout:
+def _rollout(
+    model: nn.Module,
+    call: _Call,
+    banned_tokens: BannedTokens,
+    progress: bool,
+    keywords: dict[str, Any],
+) -> Rollout:
     peers, cache = peers_of(model, keywords.pop("synced_gpus", None)), cache_in(keywords)
     with entering(
         model, peers, {"the function called": "rollout", **call._asdict(), **keywords}
@@ -131,6 +141,7 @@ def _rollout(model: nn.Module, call: _Call, progress: bool, keywords: dict[str, 
         root, prompts = language_model(model), call.input_ids
         real_BP = real_tokens(root, prompts, call.attention_mask)
         _check_prompts(root, real_BP, call)
+        banned_N = agreed_ban(root, banned_tokens, own)
         config = settings.generation_config(
             root, len(prompts), call.max_new_tokens, float(call.temperature), keywords
         )
@@ -146,8 +157,16 @@ def _rollout(model: nn.Module, call: _Call, progress: bool, keywords: dict[str, 
     if seeds is None:
         seeds = peers.from_first_rank(drawing.fresh_seeds(len(prompts)))
     real_BW = inputs["attention_mask"].bool().repeat_interleave(samples, 0)
-    streams, banned = drawing.Streams(seeds, samples, device), media.placeholders(root)
-    picker = Picker(config, call.temperature, streams, real_BW, banned, call.return_sampling_mask)
+    streams, placeholders = drawing.Streams(seeds, samples, device), media.placeholders(root)
+    picker = Picker(
+        config,
+        call.temperature,
+        streams,
+        real_BW,
+        banned_N,
+        placeholders,
+        call.return_sampling_mask,
+    )
     watch = Watch(model)
     decoding = Decoding(model, root, peers, picker, call.max_rows, watch.check_switches)
     with peers.together():

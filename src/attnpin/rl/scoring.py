@@ -27,10 +27,11 @@ from attnpin.hf.language import (
     without_router_loss,
 )
 from attnpin.hf.precision import float32_head
+from attnpin.ops.banning import BannedTokens
 from attnpin.ops.logprobs import Temperature, check_sampling_mask, logprobs, temperature_for
 from attnpin.records.errors import InvarianceError
 from attnpin.records.threads import interruptible
-from attnpin.rl.checks import entering
+from attnpin.rl.checks import agreed_ban, entering
 
 # From `[R, V]` logits, `[R]` tokens and any `[R, ...]` extras to M float32 figures a token.
 Measure = Callable[..., Tensor]
@@ -53,6 +54,7 @@ def score(
     temperature: Temperature = 1.0,
     completion_mask: Tensor | None = None,
     sampling_mask: Tensor | None = None,
+    banned_tokens: BannedTokens = None,
     **model_inputs: Any,
 ) -> Tensor:
     """Each token's logprob given the real tokens before it: float32, `[B, S]`, differentiable.
@@ -68,13 +70,14 @@ def score(
         completion_mask: `[B, S]`. Only these tokens are scored, and the rest get 0.
         sampling_mask: `[B, S, K]`, the ids that each token was drawn among, padded with -1. A
             token with none is scored over the whole vocabulary.
+        banned_tokens: ids that can never be drawn. Logprobs are normalised over the rest.
         model_inputs: `pixel_values` and the like, as they were given to `rollout`, or for every
             row. Those with an entry for each token may cover the prompts alone.
     """
     given = {"input_ids": input_ids, "attention_mask": attention_mask, "temperature": temperature}
     given |= {"completion_mask": completion_mask, "sampling_mask": sampling_mask}
     peers = peers_of(model)
-    with entering(model, peers, {"the function called": "score", **given, **model_inputs}):
+    with entering(model, peers, {"the function called": "score", **given, **model_inputs}) as own:
         root = language_model(model)
         real_BS = real_tokens(root, input_ids, attention_mask)
         wanted_BS = real_BS & as_boolean("completion_mask", completion_mask, input_ids)
@@ -83,6 +86,8 @@ def score(
         if sampling_mask is not None:
             _check_candidates(sampling_mask, input_ids, wanted_BS)
             extras["sampling_mask"] = sampling_mask
+        if (banned_N := agreed_ban(root, banned_tokens, own)) is not None:
+            _check_not_banned(banned_N, input_ids, wanted_BS & (real_BS.cumsum(1) > 1))
         _check_model_inputs(root, model_inputs)
         sampled_BS = torch.zeros_like(real_BS) if completion_mask is None else wanted_BS
         media.warn_if_missing(root, input_ids[real_BS & ~sampled_BS], model_inputs)
@@ -90,7 +95,7 @@ def score(
         return _of_nothing(model, input_ids, peers.sharers is not None)
 
     def measure(logits_RV: Tensor, tokens_R: Tensor, *rest: Tensor) -> Tensor:
-        keywords: dict[str, Any] = {"temperature": temperature}
+        keywords: dict[str, Any] = {"temperature": temperature, "banned_tokens": banned_N}
         keywords.update(zip(extras, rest, strict=True))
         return logprobs(logits_RV, tokens_R, **keywords)[:, None]
 
@@ -121,6 +126,16 @@ def _check_candidates(sampling_mask: Tensor, ids_BS: Tensor, wanted_BS: Tensor) 
         raise ValueError(
             f"input_ids[{row}, {slot}] is {int(ids_BS[row, slot])}, which sampling_mask[{row}, "
             f"{slot}] doesn't list. Line the mask up with input_ids: nothing is shifted."
+        )
+
+
+def _check_not_banned(banned_N: Tensor, ids_BS: Tensor, scored_BS: Tensor) -> None:
+    """Its logprob would be -inf, which a mask of zeros turns into NaN."""
+    for row, slot in (torch.isin(ids_BS, banned_N.to(ids_BS)) & scored_BS).nonzero()[:1].tolist():
+        raise ValueError(
+            f"input_ids[{row}, {slot}] is {int(ids_BS[row, slot])}, which is in banned_tokens. If "
+            "it is a prompt's, leave it out with completion_mask; if it was sampled, ban the same "
+            "ids in the sampler."
         )
 
 

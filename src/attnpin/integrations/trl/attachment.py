@@ -13,7 +13,7 @@ from attnpin.compat.trl import OLD, OLD_SUMS, SAMPLED, SAMPLING_MASK
 from attnpin.integrations.trl.comparing import Comparison
 from attnpin.integrations.trl.engines import EngineSampler
 from attnpin.integrations.trl.rollouts import RolloutSampler, Sample
-from attnpin.ops.logprobs import logprobs
+from attnpin.ops.logprobs import entropy, logprobs
 from attnpin.rl.scoring import measure_tokens
 
 
@@ -106,10 +106,9 @@ class GRPOAttachment:
         temperature = self.trainer.temperature
         figures = [logprobs(logits_RV, tokens_R, temperature=temperature, sampling_mask=ids_RK)]
         if with_entropy:
-            trained = internals.trains_entropy(self.trainer)
-            wide_RV = (logits_RV if trained else logits_RV.detach()).float()
-            all_RV = (wide_RV / temperature).log_softmax(-1).clamp(min=-1e4)  # 0 * -inf is NaN
-            figures.append(-(all_RV.exp() * all_RV).sum(-1))
+            if not internals.trains_entropy(self.trainer):
+                logits_RV = logits_RV.detach()
+            figures.append(entropy(logits_RV, temperature=temperature))
         return torch.stack(figures, 1)
 
 
