@@ -29,6 +29,7 @@ class Manifest(NamedTuple):
     settings: dict[str, Any]  # of the text model's config
     setup: dict[str, Any]  # see `setup.computed_with`; empty if the trainer isn't invariant
     unsent: dict[str, int]  # the checksum of each parameter that the engine should have already
+    banned_tokens: list[int] | None = None  # those that the trainer's logprobs leave out
 
     @property
     def sent(self) -> dict[str, tuple[str, list[int]]]:

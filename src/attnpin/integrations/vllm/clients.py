@@ -3,6 +3,7 @@
 import json
 import urllib.error
 import urllib.request
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -53,6 +54,9 @@ class Client:
     def ask(self, method: str, *args: Any) -> None:
         for error in filter(None, self.call("attnpin_ask", method, *args)):
             raise ValueError(error)
+
+    def paused(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def reset_prefix_cache(self) -> None:
         if not self._reset():
