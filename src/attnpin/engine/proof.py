@@ -34,8 +34,12 @@ class Proof(NamedTuple):
         return float(np.abs(np.subtract(self.logprobs, other.logprobs)).max())
 
 
+def proof_tokens(vocabulary: int) -> np.ndarray:
+    return fixed_tokens(_TOKENS, vocabulary)
+
+
 def tokens_for(root: Any) -> np.ndarray:
-    return fixed_tokens(_TOKENS, root.config.get_text_config().vocab_size)
+    return proof_tokens(root.config.get_text_config().vocab_size)
 
 
 @torch.no_grad()

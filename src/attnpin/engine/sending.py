@@ -14,12 +14,12 @@ from torch.distributed.tensor import DTensor
 
 from attnpin.dispatch.environment import warn_once
 from attnpin.distributed import checksums
-from attnpin.distributed.agreement import peers_of
+from attnpin.distributed.agreement import Peers, peers_of
 from attnpin.distributed.fsdp import compute_device, gathered_dtype, reshard
 from attnpin.distributed.wrappers import as_prepared, path_to, unwrap
 from attnpin.engine import adapters, setup
 from attnpin.engine.manifest import Manifest, adapter_of, dtype_named, text_tensors
-from attnpin.engine.proof import trainers_proof
+from attnpin.engine.proof import Proof, trainers_proof
 from attnpin.hf import precision, stamps
 from attnpin.hf.language import is_invariant
 from attnpin.records import settings
@@ -39,12 +39,10 @@ class Client(Protocol):
         """Fails if requests are running."""
 
 
-def send_update(
-    model: nn.Module, adapters_only: bool, connect: Callable[[], Client] | None
-) -> None:
+def send_update(model: Any, adapters_only: bool, connect: Callable[[], Client] | None) -> None:
     """On every rank that shares the weights. One that has no engine to update can't `connect`."""
     update = Update(model, adapters_only)
-    with peers_of(model).together():
+    with update.peers.together():
         try:
             if connect is not None:
                 client = connect()
@@ -58,19 +56,16 @@ def send_update(
 class Update:
     """All ranks that share the weights make one, and either send it or `skip_rest`."""
 
-    def __init__(self, model: nn.Module, adapters_only: bool) -> None:
-        with peers_of(model).together(common=stamps.switches(model)):
-            self.manifest, tensors = manifest_of(model)
-            unsent = _base_weights(self.manifest, tensors) if adapters_only else []
-        sums = [checksums.whole_checksum(self._cast(name, tensors[name])) for name in unsent]
-        self.manifest.unsent.update(zip(unsent, checksums.read(sums), strict=True))
-        self.proof = trainers_proof(model) if self.manifest.setup else None
+    def __init__(self, model: Any, adapters_only: bool) -> None:
+        source = source_of(model)
+        self.peers, self.manifest = source.peers, source.manifest(adapters_only)
+        self.proof = source.proof() if self.manifest.setup else None
         if self.proof is None:
             warn_once(
                 "The trainer's model isn't pinned with invariant=True, so its logprobs will differ "
                 "from the engine's, and the update can't be checked."
             )
-        self.tensors = ((name, self._whole(name, tensors[name])) for name in self.manifest.sent)
+        self.tensors = source.tensors(self.manifest)
 
     def announce(self, client: Client) -> None:
         client.reset_prefix_cache()
@@ -97,16 +92,6 @@ class Update:
         for _ in self.tensors:
             pass
 
-    def _cast(self, name: str, tensor: Tensor) -> Tensor:
-        dtype, _ = self.manifest.parameters.get(name) or self.manifest.buffers[name]
-        return tensor.detach().to(dtype_named(dtype))
-
-    def _whole(self, name: str, tensor: Tensor) -> Tensor:
-        cast = self._cast(name, tensor)
-        if not isinstance(cast, DTensor):
-            return cast
-        return cast.to(cast.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
-
     def _files(self) -> Iterator[dict[str, Tensor]]:
         held: dict[str, Tensor] = {}
         for name, tensor in self.tensors:
@@ -116,6 +101,66 @@ class Update:
                 held = {}
         if held:
             yield held
+
+
+# A model that isn't transformers' has a module with this attribute: a function from the list of
+# this rank's parts of the model, with their wrappers, to its `Source`.
+SOURCE_MARK = "_attnpin_source"
+
+
+class Source(Protocol):
+    """All of `peers` call each method, in this order, and get the same result."""
+
+    peers: Peers
+
+    def manifest(self, adapters_only: bool) -> Manifest:
+        """If it raises on one rank, it must on all."""
+
+    def proof(self) -> Proof:
+        """Of `proof_tokens`. Not asked for if the manifest has no setup."""
+
+    def tensors(self, manifest: Manifest) -> Iterator[tuple[str, Tensor]]:
+        """Each of `manifest.sent`, whole and in the dtype that is listed, gathered as it is due."""
+
+
+def source_of(model: Any) -> Source:
+    """`model` may be a list, of the stages of a pipeline that this rank holds."""
+    parts = list(model) if isinstance(model, (list, tuple)) else [model]
+    for module in (x for part in parts if isinstance(part, nn.Module) for x in part.modules()):
+        if (make := getattr(module, SOURCE_MARK, None)) is not None:
+            return make(parts)
+    if not hasattr(root := unwrap(model), "get_output_embeddings"):
+        raise TypeError(
+            f"model is a {type(root).__name__}, whose weights an engine has no names for. Pass a "
+            "transformers model, or pin another trainer's as its page of the manual says."
+        )
+    return TransformersSource(model)
+
+
+class TransformersSource:
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.peers = model, peers_of(model)
+
+    def manifest(self, adapters_only: bool) -> Manifest:
+        with self.peers.together(common=stamps.switches(self.model)):
+            manifest, self.held = manifest_of(self.model)
+            unsent = base_weights(manifest, self.held) if adapters_only else []
+        sums = [checksums.whole_checksum(self._cast(manifest, name)) for name in unsent]
+        manifest.unsent.update(zip(unsent, checksums.read(sums), strict=True))
+        return manifest
+
+    def proof(self) -> Proof:
+        return trainers_proof(self.model)
+
+    def tensors(self, manifest: Manifest) -> Iterator[tuple[str, Tensor]]:
+        for name in manifest.sent:
+            cast: Any = self._cast(manifest, name)
+            is_split = isinstance(cast, DTensor)
+            yield name, cast.to(cast.device_mesh.device_type).full_tensor() if is_split else cast
+
+    def _cast(self, manifest: Manifest, name: str) -> Tensor:
+        dtype, _ = manifest.parameters.get(name) or manifest.buffers[name]
+        return self.held[name].detach().to(dtype_named(dtype))
 
 
 def manifest_of(model: nn.Module) -> tuple[Manifest, dict[str, Tensor]]:
@@ -180,7 +225,7 @@ def _commonest_dtype(parameters: dict[str, Tensor], head: Tensor) -> torch.dtype
     return sizes.most_common(1)[0][0]
 
 
-def _base_weights(manifest: Manifest, tensors: dict[str, Tensor]) -> list[str]:
+def base_weights(manifest: Manifest, tensors: dict[str, Tensor]) -> list[str]:
     base = [name for name in manifest.parameters if not adapter_of(name)]
     trained = [name for name in base if tensors[name].requires_grad]
     if trained or not manifest.adapters:
