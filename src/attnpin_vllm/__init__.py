@@ -6,7 +6,7 @@ They are outside `attnpin` so that, unless ATTNPIN_VLLM is on, nothing else of i
 import logging
 import os
 
-TESTED = ("0.35", "0.36")
+TESTED = ("0.24", "0.35", "0.36")
 _VALUES = {"": False, "0": False, "false": False, "no": False, "off": False}
 _VALUES |= {"1": True, "true": True, "yes": True, "on": True}
 
@@ -24,7 +24,7 @@ def register() -> None:
         return
     if not _is_tested():
         raise RuntimeError(
-            f"ATTNPIN_VLLM is on, but attnpin is exact only with vLLM {' and '.join(TESTED)}, and "
+            f"ATTNPIN_VLLM is on, but attnpin is exact only with vLLM {', '.join(TESTED)}, and "
             f"this is {_version()}. Install 'vllm=={TESTED[-1]}.*', or unset ATTNPIN_VLLM."
         )
     _quieten()

@@ -1,11 +1,13 @@
 """The names in vLLM that it doesn't offer to plug-ins, and every patch that is made to it.
 
 Its base classes for models, loaders, attention backends, platforms and workers are imported where
-they are extended. Importing this module imports nothing of vLLM.
+they are extended. Importing this module imports nothing of vLLM. `vllm_0_24` has what only that
+release needs.
 """
 
 from collections.abc import Callable
-from importlib import import_module
+from functools import cache
+from importlib import import_module, metadata
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +23,38 @@ _LOGPROB_MODULES = {
         "vllm.v1.worker.gpu.sample.prompt_logprob",
     ),
 }
+
+
+@cache
+def is_0_24() -> bool:
+    return metadata.version("vllm").startswith("0.24.")
+
+
+def adapt_engine() -> None:
+    if is_0_24():
+        import_module(f"{__name__}_0_24").adapt_engine()
+
+
+def adapt_runner(runner: Any) -> None:
+    if is_0_24():
+        import_module(f"{__name__}_0_24").adapt_runner(runner)
+
+
+def compiled(model: Any, **options: Any) -> Any:
+    """Ahead-of-time compiling would skip the trace, in which the pin checks every operator."""
+    from vllm.compilation.decorators import support_torch_compile
+
+    no_aot = {} if is_0_24() else {"use_aot_compile": False}
+    return support_torch_compile(**options, **no_aot)(model)
+
+
+def cached_sizes(key_size: int, value_size: int) -> tuple[int, int]:
+    """0.24 tells a backend only one of them, when it asks for a cache's shape."""
+    return (max(key_size, value_size),) * 2 if is_0_24() else (key_size, value_size)
+
+
+def has_sampling_masks() -> bool:
+    return not is_0_24()
 
 
 def replace(owner: Any, name: str, new: Any) -> Any:
@@ -104,7 +138,8 @@ def keep_objection() -> None:
 
 def replace_logprob_kernel(sampler: Any, kernel: Callable[[Tensor, Tensor], Tensor]) -> None:
     """For sampled and prompt logprobs alike."""
-    for name in _LOGPROB_MODULES[type(sampler).__module__]:
+    # In 0.24, prompt logprobs go through the first module too.
+    for name in _LOGPROB_MODULES[type(sampler).__module__][: 1 if is_0_24() else None]:
         replace(import_module(name), "compute_token_logprobs", kernel)
 
 
@@ -134,7 +169,11 @@ def keep_tensors_in_place(model: nn.Module) -> None:
 def stop_compiled_code(runner: Any, compiled: nn.Module) -> bool:
     """And drop any CUDA graphs. Returns whether there was compiled code."""
     if (graphs := getattr(runner, "cudagraph_manager", None)) is not None:
-        graphs.release_graphs()
+        if is_0_24():
+            graphs.graphs.clear()
+            replace(graphs, "_graphs_captured", False)
+        else:
+            graphs.release_graphs()
     return not replace(compiled, "do_not_compile", True)
 
 
@@ -145,7 +184,8 @@ def capture_decoding(runner: Any) -> None:
     old = getattr(runner, "cudagraph_manager", None)
     if old is not None and old.needs_capture() and old.cudagraph_mode.has_full_cudagraphs():
         mode = CUDAGraphMode.FULL_DECODE_ONLY
-        runner.cudagraph_manager = type(old)(old.vllm_config, old.device, mode, old.decode_max_reqs)
+        last = old.decode_query_len if is_0_24() else old.decode_max_reqs
+        runner.cudagraph_manager = type(old)(old.vllm_config, old.device, mode, last)
         runner.capture_model()
 
 
@@ -156,22 +196,26 @@ def shares_process(llm: Any) -> bool:
     return isinstance(getattr(llm.llm_engine, "model_executor", None), UniProcExecutor)
 
 
-def supply_cpu_operators(operators: ModuleType) -> None:
-    """Stand in for the compiled code that vLLM's CPU worker and its standalone runner call."""
+def supply_cpu_operators(operators: ModuleType, interpreted: bool) -> None:
+    """Stand in for the compiled code that vLLM's CPU worker and its runner call."""
     import torch
-    from vllm import _cpu_ops
     from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
-    from vllm.v1.worker.cpu import logprob
 
     def truncate(logits_RV: Tensor, k_R: Tensor | None, p_R: Tensor | None, **_: Any) -> Tensor:
         return apply_top_k_top_p_pytorch(logits_RV, k_R, p_R)
 
-    for name in operators.__all__:
-        replace(_cpu_ops, f"{name}_cpu", getattr(operators, name))
-    replace(logprob, "_compute_token_ranks", operators.token_ranks)
-    for name in _LOGPROB_MODULES:  # vLLM's Triton kernel for this fails in the interpreter
-        replace(import_module(name), "apply_top_k_top_p", truncate)
+    if is_0_24():
+        import_module(f"{__name__}_0_24_cpu").supply(operators, truncate, interpreted)
+    else:
+        from vllm import _cpu_ops
+        from vllm.v1.worker.cpu import logprob
+
+        for name in operators.__all__:
+            replace(_cpu_ops, f"{name}_cpu", getattr(operators, name))
+        replace(logprob, "_compute_token_ranks", operators.token_ranks)
+        for name in _LOGPROB_MODULES:  # vLLM's Triton kernel for this fails in the interpreter
+            replace(import_module(name), "apply_top_k_top_p", truncate)
     replace(FixFunctionalizationPass, "__call__", lambda *_: None)  # it looks for CUDA operators
     if not hasattr(torch.ops._C, "init_cpu_memory_env"):  # it binds memory to a NUMA node
         torch.library.define("_C::init_cpu_memory_env", "(int[] nodes) -> ()")

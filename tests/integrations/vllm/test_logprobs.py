@@ -18,6 +18,7 @@ from support.isolation import RUNNERS, isolated
 from support.models import FAMILIES, INVARIANT, VOCABULARY, with_lora
 
 import attnpin
+from attnpin.compat.vllm import is_0_24
 
 pytestmark = pytest.mark.slow
 on_both_runners = pytest.mark.parametrize("runner", RUNNERS)
@@ -60,7 +61,8 @@ def test_sampled_and_prompt_logprobs_equal_scores(tmp_path, runner, family, dtyp
     with engine(tmp_path) as llm:
         outputs = assert_exact_under_load(llm, model)
         runs = llm.collective_rpc(lambda worker: type(worker.model_runner).__name__)
-    assert runs == ["StandaloneCPUModelRunner" if runner == "standalone" else "CPUModelRunner"]
+    standalone = runner == "standalone" and not is_0_24()
+    assert runs == ["StandaloneCPUModelRunner" if standalone else "CPUModelRunner"]
     # vLLM keeps no prefix for a model that has only short windows.
     if family not in HYBRIDS:  # whose pages may be longer than these prompts
         assert any(output.num_cached_tokens for output in outputs) == (family != "mistral")

@@ -130,7 +130,7 @@ def test_a_checkpoint_with_a_tensor_missing_is_refused(tmp_path):
 def test_an_untested_vllm_is_refused(monkeypatch):
     monkeypatch.setenv("ATTNPIN_VLLM", "1")
     monkeypatch.setattr(attnpin_vllm, "_version", lambda: "0.37.0")
-    with pytest.raises(RuntimeError, match=r"only with vLLM 0\.35 and 0\.36, and this is 0\.37\.0"):
+    with pytest.raises(RuntimeError, match=r"vLLM 0\.24, 0\.35, 0\.36, and this is 0\.37\.0"):
         attnpin_vllm.register()
     monkeypatch.setenv("ATTNPIN_VLLM", "2")
     with pytest.raises(ValueError, match="ATTNPIN_VLLM is '2'"):

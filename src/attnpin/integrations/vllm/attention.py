@@ -86,6 +86,17 @@ class Backend(AttentionBackend):
     def get_builder_cls() -> type[Builder]:
         return Builder
 
+    @staticmethod
+    def get_kv_cache_shape(
+        num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, **_: Any
+    ) -> tuple[int, ...]:
+        """vLLM 0.24 asks this and the next. Later releases lay every cache out so."""
+        return num_blocks, num_kv_heads, block_size, 2 * head_size
+
+    @classmethod
+    def indexes_kv_by_block_stride(cls) -> bool:
+        return True
+
     @classmethod
     def supports_batch_invariance(cls) -> bool:
         return True

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 
+from attnpin.compat.vllm import cached_sizes
 from attnpin.engine.pages import Layer
 from attnpin.engine.step import widened
 from attnpin.hf.masks import Visibility
@@ -89,12 +90,13 @@ def _objection(layer: Layer, earlier: list[Layer], dtype: torch.dtype) -> str | 
 def _paged(layer: Layer, name: str) -> Attention:
     """With no `cache_config`, whose model-wide window would reach the full layers too."""
     window, (keys, values) = layer.options["window_size"], layer.held
+    key_size, value_size = cached_sizes(keys.shape[3], values.shape[3])
     return Attention(
         layer.heads,
-        keys.shape[3],
+        key_size,
         layer.options["scale"],
         keys.shape[2],
-        head_size_v=values.shape[3],
+        head_size_v=value_size,
         per_layer_sliding_window=None if window is None else window[0] + 1,
         prefix=name,
         attn_backend=Backend,

@@ -9,7 +9,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedConfig
-from vllm.model_executor.model_loader import BaseModelLoader
+from vllm.model_executor.model_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.platforms import current_platform
 from vllm.transformers_utils.config_parser_base import ConfigParserBase
 
@@ -58,14 +59,19 @@ class ConfigParser(ConfigParserBase):
         return shown.to_dict(), shown
 
 
-class Loader(BaseModelLoader):
-    """The model loads its weights as it is built."""
+class Loader(DefaultModelLoader):
+    """The model loads its weights as it is built. Trainers read their updates with the base."""
+
+    def __init__(self, load_config: Any) -> None:
+        plain = copy.copy(load_config)
+        plain.load_format, plain.model_loader_extra_config = "hf", {}
+        super().__init__(plain)
 
     def download_model(self, model_config: Any) -> None:
         pass
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
-        return self.create_model(vllm_config, model_config, prefix).eval()
+        return initialize_model(vllm_config, model_config=model_config, prefix=prefix).eval()
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         model.load_weights(self.get_all_weights(model_config, model))

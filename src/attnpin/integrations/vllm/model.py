@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.compilation.decorators import support_torch_compile
 from vllm.distributed import get_tp_group
 
 from attnpin.compat import vllm as internals
@@ -25,8 +24,7 @@ from attnpin.records.errors import InvarianceError
 from attnpin.records.policy import Policy
 
 
-# Ahead-of-time compiling would skip the trace, in which the pin checks every operator.
-@support_torch_compile(dynamic_arg_dims={"ids_T": 0, "positions_T": 0}, use_aot_compile=False)
+@partial(internals.compiled, dynamic_arg_dims={"ids_T": 0, "positions_T": 0})
 class Body(nn.Module):
     """What vLLM compiles. Autocast is entered outside, since vLLM can't cut a graph within it."""
 
@@ -65,6 +63,11 @@ class AttnpinForCausalLM(nn.Module):
         self.connect()
         if options.adapter is not None:  # vLLM's cache of compiled code would go by its path alone
             vllm_config.additional_config["attnpin_form"] = json.dumps(self.served.form)
+
+    @property
+    def model(self) -> nn.Module:
+        """As vLLM's own models have, and verl asks for."""
+        return self.body
 
     def hold(self) -> None:
         """Take the served model, which an update may have built anew."""
@@ -114,6 +117,19 @@ class AttnpinHybridForCausalLM(AttnpinForCausalLM):
     def get_mamba_specs_from_config(cls, vllm_config: Any) -> list[Any]:
         config = vllm_config.model_config
         return [states.spec(shapes, config.dtype) for shapes in config.hf_config.attnpin_states]
+
+    @classmethod
+    def get_mamba_state_shape_from_config(cls, vllm_config: Any) -> Any:
+        """vLLM 0.24 asks this and the next, of one state."""
+        return cls._largest_state(vllm_config).shapes
+
+    @classmethod
+    def get_mamba_state_dtype_from_config(cls, vllm_config: Any) -> Any:
+        return cls._largest_state(vllm_config).dtypes
+
+    @classmethod
+    def _largest_state(cls, vllm_config: Any) -> Any:
+        return max(cls.get_mamba_specs_from_config(vllm_config), key=lambda x: x.page_size_bytes)
 
     @classmethod
     def get_mamba_state_copy_funcs(cls, mamba_types: Any) -> Any:

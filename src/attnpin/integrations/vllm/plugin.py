@@ -23,6 +23,7 @@ _WORKERS = {
 
 @cache
 def register() -> None:
+    internals.adapt_engine()
     # Every checkpoint goes through one of these two, and comes out with our architecture.
     for config_format in ("hf", "mistral"):
         register_config_parser(config_format)(loading.ConfigParser)
@@ -39,9 +40,11 @@ def register() -> None:
 def _choose_defaults(config: Any) -> None:
     refusals.check_settings(config)  # before vLLM objects to some of them in its own words
     compilation = config.compilation_config
-    if refusals.needs_no_compiler(config):
+    if not refusals.compiles_by_default(config):
         compilation.mode = compilation.mode or CompilationMode.NONE
-        if internals.is_unset(compilation.cudagraph_mode):  # full graphs need no compiler
+        mode = compilation.cudagraph_mode  # full graphs need no compiler
+        wanted = internals.is_unset(mode) or mode == CUDAGraphMode.FULL_AND_PIECEWISE
+        if wanted and compilation.mode == CompilationMode.NONE:
             compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
 
 

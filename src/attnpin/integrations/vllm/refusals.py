@@ -55,7 +55,11 @@ def check_execution(config: Any, worker: str | None) -> None:
     _refuse([*_worker_objections(config, worker), *_compiler_objections(config)])
 
 
-def needs_no_compiler(config: Any) -> str | None:
+def compiles_by_default(config: Any) -> bool:
+    return INDUCTOR_CAN_BE_EXACT and not _needs_no_compiler(config)
+
+
+def _needs_no_compiler(config: Any) -> str | None:
     if config.model_config.is_hybrid:
         return "a model with recurrent layers"
     return "tensor parallelism" if config.parallel_config.tensor_parallel_size > 1 else None
@@ -95,7 +99,7 @@ def _is_our_cpu_platform() -> bool:
 def _compiler_objections(config: Any) -> Iterator[str]:
     compilation = config.compilation_config
     eager = compilation.mode == CompilationMode.NONE
-    if (cause := needs_no_compiler(config)) and not eager:
+    if (cause := _needs_no_compiler(config)) and not eager:
         yield f"compilation_config asks for compiling, but {cause} runs eagerly, with full graphs"
     if eager:
         return

@@ -21,6 +21,7 @@ class Pinned:
 
     def load_model(self, **keywords: Any) -> None:
         super().load_model(**keywords)  # type: ignore[misc]
+        internals.adapt_runner(self.model_runner)
         self.model_runner.sampler = make_exact(self.model_runner.sampler)
         self._checked_head = self._pinned.compute_logits
 

@@ -114,7 +114,7 @@ def post_update(
     rows_N: Tensor,
     computed: Tensor,
     last_sampled: Tensor,
-    bin_counts: None,
+    bin_counts: Tensor | None,
     sampled_N1: Tensor,
     counts_N: Tensor,
     rejected_N: Tensor,

@@ -16,6 +16,12 @@ _VARIABLES = {
 }
 
 
+def is_interpreted() -> bool:
+    from vllm.triton_utils import HAS_TRITON
+
+    return HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1"
+
+
 class Platform(CpuPlatform):
     simple_compile_backend = "eager"  # for the sampler's small functions
 
@@ -35,9 +41,7 @@ class Platform(CpuPlatform):
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
         """The other runner is the one that a GPU uses. Triton's interpreter can run it here."""
-        from vllm.triton_utils import HAS_TRITON
-
-        return not (HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1")
+        return not is_interpreted()
 
     @classmethod
     def opaque_attention_op(cls) -> bool:
