@@ -1,6 +1,7 @@
 """What users do to a model in the course of a run, beside a stock twin that is done the same to."""
 
 import copy
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -43,6 +44,7 @@ class SmallestHost:
     """The engine layer, with no more round it than any host must add."""
 
     shares_process = True
+    paused = nullcontext
 
     def __init__(self):
         pin = partial(attnpin.pin, policy=INVARIANT)

@@ -4,6 +4,7 @@ import json
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -38,17 +39,26 @@ class Client(Protocol):
     def reset_prefix_cache(self) -> None:
         """Fails if requests are running."""
 
+    def paused(self) -> AbstractContextManager[object]:
+        """Requests wait meanwhile, and go on under the new weights."""
 
-def send_update(model: Any, adapters_only: bool, connect: Callable[[], Client] | None) -> None:
+
+def send_update(
+    model: Any,
+    adapters_only: bool,
+    connect: Callable[[], Client] | None,
+    banned_tokens: list[int] | None = None,
+) -> None:
     """On every rank that shares the weights. One that has no engine to update can't `connect`."""
-    update = Update(model, adapters_only)
+    update = Update(model, adapters_only, banned_tokens)
     with update.peers.together():
         try:
             if connect is not None:
                 client = connect()
-                update.announce(client)
-                update.send(client)
-                update.prove(client)
+                with client.paused():
+                    update.announce(client)
+                    update.send(client)
+                    update.prove(client)
         finally:
             update.skip_rest()
 
@@ -56,9 +66,12 @@ def send_update(model: Any, adapters_only: bool, connect: Callable[[], Client] |
 class Update:
     """All ranks that share the weights make one, and either send it or `skip_rest`."""
 
-    def __init__(self, model: Any, adapters_only: bool) -> None:
+    def __init__(
+        self, model: Any, adapters_only: bool, banned_tokens: list[int] | None = None
+    ) -> None:
         source = source_of(model)
-        self.peers, self.manifest = source.peers, source.manifest(adapters_only)
+        self.peers = source.peers
+        self.manifest = source.manifest(adapters_only)._replace(banned_tokens=banned_tokens)
         self.proof = source.proof() if self.manifest.setup else None
         if self.proof is None:
             warn_once(
