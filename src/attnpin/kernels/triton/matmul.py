@@ -8,7 +8,8 @@ K is never split among programs, so tiles may follow the shape without changing 
 import triton
 import triton.language as tl
 
-from attnpin.kernels.triton.arithmetic import dot
+from attnpin.kernels.triton.activations import value_of
+from attnpin.kernels.triton.arithmetic import dot, rounded
 from attnpin.kernels.triton.groups import group_rows, planned_count, planned_tile
 
 # Row tiles that run side by side, so that they find the same columns of b in the L2 cache.
@@ -109,6 +110,38 @@ def matmul_kernel(
     right = (b + matrix * b_strides[0], b_strides[2], b_strides[1])
     total_MN = _product(left, right, rows, columns, K, TILE, WHOLE)
     _store(out + matrix * M * N, _biased(total_MN, bias_N, columns), rows, columns, N)
+
+
+@triton.jit
+def _linear(x, weight_NK, bias_N, rows, columns, K, TILE: tl.constexpr, WHOLE: tl.constexpr):
+    total_MN = _product((x, K, 1), (weight_NK, K, 1), rows, columns, K, TILE, WHOLE)
+    return _biased(total_MN, bias_N, columns)
+
+
+@triton.jit(do_not_specialize=["M"])
+def linears_kernel(x, weights, biases, outs, widths, M, K, TILE: tl.constexpr, WHOLE: tl.constexpr):
+    """Each product's tiles follow those of the one before. All operands are contiguous."""
+    row_tiles, tile = tl.cdiv(M, TILE.rows), tl.program_id(0)
+    for index in tl.static_range(len(weights)):
+        column_tiles = tl.cdiv(widths[index], TILE.columns)
+        if (tile >= 0) & (tile < row_tiles * column_tiles):
+            down, across = _in_bands(tile, row_tiles, column_tiles)
+            rows = _run(down * TILE.rows, M, TILE.rows)
+            columns = _run(across * TILE.columns, widths[index], TILE.columns)
+            total_MN = _linear(x, weights[index], biases[index], rows, columns, K, TILE, WHOLE)
+            _store(outs[index], total_MN, rows, columns, widths[index])
+        tile -= row_tiles * column_tiles
+
+
+@triton.jit(do_not_specialize=["M"])
+def gated_linear_kernel(
+    x, weights, biases, out, M, N, K, KIND: tl.constexpr, TILE: tl.constexpr, WHOLE: tl.constexpr
+):
+    _, rows, columns = _locate(M, N, TILE)
+    gate_MN = rounded(_linear(x, weights[0], biases[0], rows, columns, K, TILE, WHOLE), out)
+    value_MN = value_of(gate_MN, KIND).to(out.dtype.element_ty)
+    up_MN = rounded(_linear(x, weights[1], biases[1], rows, columns, K, TILE, WHOLE), out)
+    _store(out, value_MN.to(tl.float32) * up_MN, rows, columns, N)
 
 
 @triton.jit(do_not_specialize=["M"])

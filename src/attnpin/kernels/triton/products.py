@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from attnpin.kernels.primitives import Activation
 from attnpin.kernels.triton import groups, launch, matmul
 from attnpin.kernels.triton.launch import as_constants, as_matrix, ceil_div, contiguous
 from attnpin.kernels.triton.product_tiles import Product, ProductTile, product_tile
 
 # Bytes, of a described tensor's start and of its rows.
 _ALIGNMENT = 16
+# In a tile of a gated product, which must keep two such in its registers.
+_MOST_JOINT_SUMS = 64 * 128
 
 
 def _multiply(
@@ -72,6 +75,39 @@ def linear(x: Tensor, weight_NK: Tensor, bias_N: Tensor | None) -> Tensor:
     result = _described(out.view(M, N), tile.rows, tile.columns)
     arguments = (*operands, bias_N, result, M, N, K, b_NK)
     _in_turns(matmul.persistent_matmul_kernel, tile.covering(M, N), tile, out, *arguments)
+    return out
+
+
+def _joint_tile(x: Tensor, weights: list[Tensor], biases: list[Any]) -> ProductTile | None:
+    """That of the widest product. None if it is so large that the products are best run apart."""
+    K, N = x.shape[-1], max(map(len, weights))
+    tile = product_tile(x.device, Product("linear", x.dtype, 1, x.numel() // K, K, N, True))
+    is_plain = all(y is None or y.is_contiguous() for y in (x, *weights, *biases))
+    return tile if is_plain and tile.rows * tile.columns <= _MOST_JOINT_SUMS else None
+
+
+def linears(x: Tensor, weights: list[Tensor], biases: list[Tensor | None]) -> list[Tensor]:
+    if (tile := _joint_tile(x, weights, biases)) is None:
+        return [linear(x, *each) for each in zip(weights, biases, strict=True)]
+    (M, K), widths = as_matrix(x).shape, tuple(map(len, weights))
+    outs = [x.new_empty(*x.shape[:-1], N) for N in widths]
+    tiles = sum(tile.covering(M, N) for N in widths)
+    arguments = (x, tuple(weights), tuple(biases), tuple(outs), widths, M, K)
+    _multiply(matmul.linears_kernel, tiles, tile, x, *arguments, WHOLE=tile.divides(K))
+    return outs
+
+
+def gated_linear(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], kind: Activation
+) -> Tensor | None:
+    """None if the products are best run apart."""
+    if (tile := _joint_tile(x, weights, biases)) is None:
+        return None
+    (M, K), N = as_matrix(x).shape, len(weights[0])
+    out = x.new_empty(*x.shape[:-1], N)
+    arguments = (x, tuple(weights), tuple(biases), out, M, N, K, kind)
+    tiles = tile.covering(M, N)
+    _multiply(matmul.gated_linear_kernel, tiles, tile, x, *arguments, WHOLE=tile.divides(K))
     return out
 
 
