@@ -1,4 +1,4 @@
-"""Pin torchtitan's models: their attention alone, or all of them."""
+"""torchtitan's models with our attention, and with the rest of their own arithmetic."""
 
 import copy
 from collections.abc import Callable
@@ -6,29 +6,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import spmd_types  # type: ignore[import-untyped]
+from spmd_types.runtime import get_partition_spec  # type: ignore[import-untyped]
 from torch import Tensor
-
-try:
-    import spmd_types  # type: ignore[import-untyped]
-    from spmd_types.runtime import get_partition_spec  # type: ignore[import-untyped]
-    from torchtitan.config.override import derive, override
-    from torchtitan.distributed.utils import is_in_batch_invariant_mode
-    from torchtitan.models.common.attention import FlexAttention, VarlenAttention, VarlenMetadata
-    from torchtitan.protocols.model import ModelConfigConverter
-    from torchtitan.protocols.module import Module
-except ImportError as error:
-    raise ImportError(
-        f"This integration needs torchtitan, which can't be imported ({error}). "
-        "Install it with: pip install torchtitan==0.3.0 triton"
-    ) from error
+from torchtitan.config.override import derive
+from torchtitan.distributed.utils import is_in_batch_invariant_mode
+from torchtitan.models.common.attention import FlexAttention, VarlenAttention, VarlenMetadata
+from torchtitan.protocols.model import ModelConfigConverter
+from torchtitan.protocols.module import Module
 
 from attnpin.dispatch.api import Attention
 from attnpin.dispatch.environment import as_policy, resolve
 from attnpin.pinning import pin
 from attnpin.records.errors import InvarianceError
 from attnpin.records.policy import Policy
-
-__all__ = ["PinConverter", "PinnedAttention", "pinned", "pinned_spec"]
 
 _Policy = Policy | str | list[str] | None
 
@@ -111,12 +102,6 @@ class PinConverter(ModelConfigConverter):
         return model_config
 
 
-@override(target=VarlenAttention.Config, description="Attention through attnpin")
-def pinned(config: Any, **policy: Any) -> PinnedAttention.Config:
-    """For `--override.imports attnpin.integrations.torchtitan.pinned`. Takes `Policy`'s fields."""
-    return derive(config, PinnedAttention.Config, policy=Policy(**policy))
-
-
 def pinned_spec(spec: Any, policy: _Policy = None) -> Any:
     """A copy of a `ModelSpec` whose whole model the trainer pins, once it has sharded it."""
     model = PinConverter.Config(policy=policy).build().convert(copy.deepcopy(spec.model))
@@ -129,7 +114,7 @@ def _pinning(parallelize: Callable[..., Any], policy: _Policy, model: Any, **set
         if resolved.invariant and getattr(settings["parallel_dims"], name) > 1:
             raise InvarianceError(
                 f"torchtitan's {name} degree is above 1, and its sums then cross ranks. Use data "
-                "parallelism alone, or a transformers model with attnpin.parallelize."
+                "parallelism alone, or invariant_config in place of pinned_spec."
             )
     if resolved.invariant and settings["parallelism"].spmd_backend == "full_dtensor":
         raise InvarianceError(
