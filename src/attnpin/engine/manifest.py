@@ -1,6 +1,7 @@
 """What a trainer says of an update before it sends any tensor, and the names that both use."""
 
 import re
+from operator import index
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,17 @@ class Manifest(NamedTuple):
     setup: dict[str, Any]  # see `setup.computed_with`; empty if the trainer isn't invariant
     unsent: dict[str, int]  # the checksum of each parameter that the engine should have already
     banned_tokens: list[int] | None = None  # those that the trainer's logprobs leave out
+    version: str | None = None  # what marks the tokens that these weights draw
+
+    def stating(self, banned_tokens: Any, version: int | str | None) -> "Manifest":
+        """With what a trainer says apart from its model."""
+        if isinstance(version, bool) or not isinstance(version, (int, str, type(None))):
+            raise TypeError(f"version is {version!r}. Pass a string, or the number of the step.")
+        try:
+            ids = None if banned_tokens is None else sorted(set(map(index, banned_tokens)))
+        except TypeError:
+            raise TypeError("banned_tokens must be a list, range or tensor of integers.") from None
+        return self._replace(banned_tokens=ids, version=None if version is None else str(version))
 
     @property
     def sent(self) -> dict[str, tuple[str, list[int]]]:
