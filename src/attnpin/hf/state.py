@@ -143,20 +143,24 @@ def _child(parent: Any, key: str) -> Any:
     return None if parent is None else parent._modules.get(key)
 
 
-def backend_of(model: nn.Module, dtype: torch.dtype | None = None) -> str:
-    """The backend that a pinned model trains with, in its own dtype or this one. Runs no pass."""
+def backend_of(model: nn.Module, dtype: torch.dtype | None = None, config: Any = None) -> str:
+    """The backend that a pinned model trains with, in its own dtype or this one. Runs no pass.
+
+    Another trainer's model needs a dtype, and the config of the transformers model that it equals.
+    """
     policy, root = policy_of(model), unwrap(model)
     if policy is None:
         raise ValueError(f"This {type(root).__name__} is not pinned. Call attnpin.pin first.")
-    inner = next(module for module in root.modules() if isinstance(module, PreTrainedModel))
-    config = inner.config.get_text_config()
+    if config is None:
+        inner = next(module for module in root.modules() if isinstance(module, PreTrainedModel))
+        config, dtype = inner.config.get_text_config(), dtype or inner.dtype
     if getattr(config, "is_heterogeneous", False):  # as Gemma 4's is
         config = config.per_layer_config[0]
     heads = config.num_attention_heads
     groups = getattr(config, "num_key_value_heads", None) or heads
     width = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
     width = width or config.hidden_size // heads
-    like: dict[str, Any] = {"dtype": dtype or inner.dtype, "device": compute_device(model)}
+    like: dict[str, Any] = {"dtype": dtype, "device": compute_device(model)}
     window = getattr(config, "sliding_window", None)
     has_sinks = any("sinks" in module._parameters for module in root.modules())
     with torch.inference_mode(False), torch.enable_grad():
