@@ -12,10 +12,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from attnpin.compat.torchtitan import with_head
 from attnpin.distributed.agreement import Peers, peers_of
 from attnpin.distributed.fsdp import compute_device, compute_dtype, sharded_afterwards
-from attnpin.engine import setup
 from attnpin.engine.manifest import Manifest, text_tensors
 from attnpin.engine.proof import Proof, proof_tokens
+from attnpin.engine.setup import machine_of
 from attnpin.hf.language import is_invariant
+from attnpin.hf.state import backend_of
 from attnpin.integrations.torchtitan.architectures import FAMILIES, settings_of
 from attnpin.records import settings
 
@@ -35,13 +36,14 @@ class TitanSource:
     def manifest(self, adapters_only: bool) -> Manifest:
         with self.peers.together(common=self.settings):
             if adapters_only:
-                raise ValueError("adapters_only is set, but the model has no adapter. Leave it out.")
+                raise ValueError(
+                    "adapters_only is set, but the model has no adapter. Leave it out."
+                )
             config = AutoConfig.for_model(**self.settings)
             with torch.device("meta"):
                 parameters, buffers = text_tensors(AutoModelForCausalLM.from_config(config))
             # The engine's checkpoint may differ from a default config in what no layer reads.
             stated = settings.from_config(config).items()
-            pinned = is_invariant(self.model)
             return Manifest(
                 dtype=str(self.dtype),
                 autocast=None,
@@ -50,7 +52,7 @@ class TitanSource:
                 parameters={k: (str(self.dtype), list(x.shape)) for k, x in parameters.items()},
                 buffers={k: (str(x.dtype), list(x.shape)) for k, x in buffers.items()},
                 settings={k: x for k, x in stated if k.partition(".")[0] in self.settings},
-                setup=setup.computed_with(self.model, self.dtype, config) if pinned else {},
+                setup=self._setup(config) if is_invariant(self.model) else {},
                 unsent={},
             )
 
@@ -72,6 +74,9 @@ class TitanSource:
         """Experts come one by one, under a checkpoint's names."""
         for owner, part in self._stages():
             yield from self._sent_by(owner, () if part is None else self._of(part, manifest))
+
+    def _setup(self, config: Any) -> dict[str, Any]:
+        return {"backend": backend_of(self.model, self.dtype, config), **machine_of(self.model)}
 
     def _of(self, part: Any, manifest: Manifest) -> Iterator[tuple[str, Tensor]]:
         adapter = FAMILIES[part.config.family].adapter(part.config, None)

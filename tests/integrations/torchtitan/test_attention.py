@@ -167,7 +167,7 @@ def test_the_override_keeps_each_layers_window():
 
 
 def test_torchtitans_batch_invariant_mode_asks_for_invariance(monkeypatch):
-    monkeypatch.setattr(torchtitan, "is_in_batch_invariant_mode", lambda: True)
+    monkeypatch.setattr(torchtitan.attention, "is_in_batch_invariant_mode", lambda: True)
     assert PinnedAttention.Config().build().attention.policy.invariant
 
 
