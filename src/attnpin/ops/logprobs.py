@@ -87,6 +87,8 @@ def logprobs(
             normalised over the rest, and is -inf for one of these.
     """
     _check_operands(logits, tokens)
+    if hasattr(logits, "across_ranks"):  # one rank's part of a vocabulary, as Megatron's head gives
+        return logits.across_ranks(tokens, temperature, sampling_mask, banned_tokens)
     rows = math.prod(tokens.shape)
     logits_RV, tokens_R = logits.reshape(rows, logits.shape[-1]), tokens.reshape(rows).long()
     logits_RV = without_banned(logits_RV, banned_tokens)
