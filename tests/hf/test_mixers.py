@@ -13,6 +13,7 @@ from support.models import INVARIANT, alone, gradients, packed, padded, real_log
 from transformers.models.lfm2 import modeling_lfm2
 
 import attnpin
+from attnpin.compat.transformers import is_before
 from attnpin.hf import mixers
 from attnpin.hf.layout import Layout
 
@@ -139,11 +140,16 @@ def test_other_ways_to_generate(family, settings):
 
 
 @each_kind
-def test_beams_and_drafts_move_the_states_with_them(family):
+def test_beams_move_the_states_with_them(family):
     model, stock = pinned_hybrid(family), hybrid(family)
     prompt = torch.tensor([[5, 6, 7, 8, 5, 6, 7, 8, 5, 6]])
     beams = {"max_new_tokens": 5, "num_beams": 3, "do_sample": False}
     assert torch.equal(model.generate(prompt, **beams), stock.generate(prompt, **beams))
+
+
+@each_kind
+def test_a_draft_takes_its_states_back(family):
+    model, prompt = pinned_hybrid(family), torch.tensor([[5, 6, 7, 8, 5, 6, 7, 8, 5, 6]])
     cache = transformers.DynamicCache(config=model.config)
     with torch.no_grad():
         expected = model(prompt).logits
@@ -162,7 +168,7 @@ def test_autocast(family):
 
 def test_a_limit_on_the_time_step_also_holds_in_decoding():
     model, free = (pinned_hybrid("nemotron_h") for _ in range(2))
-    mixer_of(model).time_step_limit = (0.5, 0.6)
+    vars(mixer_of(model)).update(time_step_limit=(0.5, 0.6), time_step_min=0.5)
     models.assert_sampling_equals_training(model)
     assert not torch.equal(alone(model, ROWS), alone(free, ROWS))
 
@@ -235,6 +241,16 @@ def test_a_mixer_called_on_its_own_takes_its_mask():
     assert torch.equal(mixer(x, None, real[None])[:, real > 0], mixer(x[:, real > 0]))
 
 
+@pytest.mark.skipif(not is_before(5, 15), reason="later releases never build it in")
+def test_a_gated_norm_of_flas_gives_the_bits_of_transformers_own():
+    model = hybrid()
+    norm = mixer_of(model).norm
+    expected = alone(pinned_hybrid(), ROWS)
+    norm.__class__ = type("FusedRMSNormGated", (torch.nn.Module,), {"__module__": "fla.modules"})
+    vars(norm).update(eps=norm.variance_epsilon, activation="swish")
+    assert torch.equal(alone(attnpin.pin(model, INVARIANT), ROWS), expected)
+
+
 def variant_of_lfm2(forward):
     """A pinned LFM2 whose mixer has this forward, which may name LFM2's helper."""
     model = hybrid("lfm2")
@@ -244,7 +260,7 @@ def variant_of_lfm2(forward):
     return attnpin.pin(model, INVARIANT)
 
 
-causal_conv1d_forward = modeling_lfm2.causal_conv1d_forward
+causal_conv1d_forward = getattr(modeling_lfm2, "causal_conv1d_forward", None)
 
 
 def plain(self, hidden_states, cache=None, attention_mask=None, **kwargs):

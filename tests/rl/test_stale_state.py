@@ -60,7 +60,7 @@ def test_a_cache_from_before_a_change_is_refused_and_left_as_it_was(name):
 def test_so_is_one_that_a_plain_pass_filled():
     model, cache = pinned(), transformers.DynamicCache()
     with torch.no_grad():
-        model(IDS[:, :4], cache=cache)
+        model(IDS[:, :4], past_key_values=cache)
     step(model)
     with pytest.raises(ValueError, match="filled before a change to the weights"):
         sample(model, cache=cache)
@@ -69,7 +69,7 @@ def test_so_is_one_that_a_plain_pass_filled():
 def test_a_cache_that_a_plain_pass_filled_serves_several_samples():
     model, cache = pinned(), transformers.DynamicCache()
     with torch.no_grad():
-        model(IDS[:, :4], cache=cache)
+        model(IDS[:, :4], past_key_values=cache)
     assert_exact(model, sample(model, cache=cache, num_return_sequences=2))
 
 

@@ -7,6 +7,7 @@ import torch
 from support.models import INVARIANT, tiny
 
 import attnpin
+from attnpin.compat.transformers import is_before
 
 _TWO_KINDS = {"layer_types": ["linear_attention", "full_attention"]}
 _DELTA = {
@@ -48,6 +49,10 @@ HYBRIDS = {
     },
     "falcon_h1": {**_MAMBA, "mamba_d_ssm": 144, "ssm_in_multiplier": 0.7},
 }
+if is_before(5, 15):
+    HYBRIDS["nemotron_h"]["chunk_size"] = 64  # the stock layer loses its state between chunks
+if is_before(5, 13):
+    HYBRIDS["granitemoehybrid"]["num_local_experts"] = 0  # they were of a kind that is refused
 # One for each kind of mixer.
 KINDS = ("qwen3_5_text", "lfm2", "nemotron_h")
 # One for each kind of scan, with few heads, since the interpreter takes them one at a time.

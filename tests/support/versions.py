@@ -6,10 +6,8 @@ from importlib.metadata import version
 import pytest
 from packaging.version import Version
 
-_HYBRIDS = "delta net|mamba|qwen3_5|lfm2|nemotron_h|falcon_h1|recurrent_state"
 # A package, a version of it that is known to suffice, what it brings, and the tests' ids.
 NEEDS = [
-    ("transformers", "5.27", "mixers that can be pinned", _HYBRIDS),
     ("transformers", "5.27", "indexers that can be pinned", "deepseek_v32|glm_moe_dsa|indexer"),
     ("transformers", "5.27", "`cache=` in a model's own call", "one_that_the_model_filled"),
     ("transformers", "5.27", "activation_checkpointing_enable", "same_under_checkpointing"),
@@ -23,10 +21,6 @@ NEEDS = [
 
 def _older(package, than):
     return Version(version(package)) < Version(than)
-
-
-def pytest_ignore_collect(collection_path):
-    return (collection_path.name == "test_mixers.py" and _older("transformers", "5.27")) or None
 
 
 def pytest_collection_modifyitems(items):

@@ -1,7 +1,8 @@
-"""transformers' private names."""
+"""transformers' private names, and what differs between its releases."""
 
 import copy
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from attnpin.compat import accelerate
+from attnpin.compat.dynamo import constant
 
 # A config's own values. The public setters would also overwrite every sub-config's.
 ATTENTION_FIELD = "_attn_implementation_internal"
@@ -20,7 +22,20 @@ GENERATION_POSITIONS = "_prepare_position_ids_for_generation"
 # The function with which a layer checkpoints itself.
 CHECKPOINTER = "_gradient_checkpointing_func"
 
+# What a vision encoder calls to fit its learned positions to an image, newest first.
+INTERPOLATORS = frozenset(
+    {"get_vision_interpolation_indices_and_weights", "get_vision_bilinear_indices_and_weights"}
+    | {"fast_pos_embed_interpolate"}
+)
+
 Scope = Callable[[], AbstractContextManager[Any]]
+
+
+@constant
+def is_before(major: int, minor: int) -> bool:
+    from transformers import __version__
+
+    return tuple(map(int, re.findall(r"\d+", __version__)[:2])) < (major, minor)
 
 
 def renamed(what: str) -> ImportError:
@@ -115,11 +130,13 @@ def repeats_inputs_its_own_way(model: Any) -> bool:
     return ".models." in type(model)._expand_inputs_for_generation.__module__
 
 
-class _Config:
-    """A config with one setting changed. A real one is shared between layers, and slow to copy."""
+class Altered:
+    """A config or a module with other values for some attributes, and no copy made of it."""
 
-    def __init__(self, config: Any, **changes: Any) -> None:
-        vars(self).update(changes, unchanged=config)
+    def __init__(self, unchanged: Any, **changes: Any) -> None:
+        self.unchanged = unchanged
+        for name, value in changes.items():
+            setattr(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.unchanged, name)
@@ -128,7 +145,7 @@ class _Config:
 @contextmanager
 def _configured(module: nn.Module, **changes: Any) -> Iterator[None]:
     config = module.config
-    vars(module)["config"] = _Config(config, **changes)
+    vars(module)["config"] = Altered(config, **changes)
     try:
         yield
     finally:
@@ -167,6 +184,70 @@ def _checkpoint_within(
             return function(*args, **kwargs)
 
     return checkpoint(run, *args, **kwargs)
+
+
+def skip_mixers_mask(model: nn.Module, skips: bool) -> None:
+    """Before 5.13 a model reads its mask on the host to make its mixers', which ours don't use."""
+    for name in ("_update_linear_attn_mask", "_update_mamba_mask"):
+        if skips and hasattr(type(model), name):
+            vars(model)[name] = _no_mask
+        elif vars(model).get(name) is _no_mask:
+            del vars(model)[name]
+
+
+def _no_mask(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def for_mixers(cache: Any) -> Any:
+    """A cache with the methods for mixers' states that transformers has had since 5.25."""
+    return _OlderCache(cache) if is_before(5, 25) else cache
+
+
+def replace_recurrent_state(cache: Any, layer: int, state: Tensor) -> None:
+    if is_before(5, 14):  # a layer had one state of each kind
+        cache.layers[layer].recurrent_states = state
+        cache.layers[layer].is_recurrent_states_initialized = True
+    else:
+        cache.layers[layer].recurrent_states[0] = state
+        cache.layers[layer].is_recurrent_states_initialized[0] = True
+
+
+class _OlderCache:
+    def __init__(self, cache: Any) -> None:
+        self.cache, self.layers = cache, cache.layers
+
+    def get_conv_state(self, layer: int, index: int) -> Tensor | None:
+        return self._held(layer, "conv_states") if self.cache.has_previous_state(layer) else None
+
+    def get_recurrent_state(self, layer: int, index: int) -> Tensor | None:
+        return self._held(layer, "recurrent_states")
+
+    def update_conv_state(
+        self, x_BCS: Tensor, layer: int, state_idx: int, conv_kernel_size: int
+    ) -> None:
+        """It takes the state's width from what it is first given."""
+        missing = conv_kernel_size - x_BCS.shape[2]
+        self.cache.update_conv_state(nn.functional.pad(x_BCS, (missing, 0)), layer)
+
+    def update_recurrent_state(self, state: Tensor, layer: int) -> None:
+        """Its own method may round the state to the model's dtype."""
+        replace_recurrent_state(self, layer, state.clone())
+
+    def increase_count(self, layer: int, index: int) -> None:
+        pass
+
+    def is_recording_past(self, layer: int) -> bool:
+        if getattr(self.layers[layer], "record_past", False):
+            raise ValueError(
+                "This cache records past states, as for assisted generation, which a pinned "
+                "mixer can do with transformers 5.25 or later. Upgrade, or sample without drafts."
+            )
+        return False
+
+    def _held(self, layer: int, name: str) -> Tensor | None:
+        held = getattr(self.layers[layer], name)
+        return held if is_before(5, 14) else held[0]
 
 
 def unsaved_buffers(module: nn.Module) -> list[str]:

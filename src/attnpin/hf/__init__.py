@@ -5,5 +5,5 @@ try:
 except ImportError as error:
     raise ImportError(
         f"This needs transformers, which can't be imported ({error}). "
-        "Install it with: pip install 'transformers>=5.17'"
+        "Install it with: pip install 'transformers>=5.6'"
     ) from error

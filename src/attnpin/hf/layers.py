@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from attnpin.compat.transformers import names_used
+from attnpin.compat.transformers import INTERPOLATORS, names_used
 from attnpin.invariance import replacements
 from attnpin.invariance.forwards import Forward, Guard
 from attnpin.invariance.mode import Allowing
@@ -20,6 +21,10 @@ def _sum_anywhere(input: Tensor, dim: Any = None, keepdim: bool = False) -> Tens
     return total.unsqueeze(dim) if keepdim and total is not None else total
 
 
+def _eager_linspace(*args: Any, **kwargs: Any) -> Tensor | None:
+    return None if torch.compiler.is_compiling() else torch.linspace(*args, **kwargs)
+
+
 # No sum here runs over a row's tokens, or over more than one image.
 _ALLOWANCES: dict[str, dict[str, Callable[..., Any]]] = {
     # It scores keys, and moves them past padding by adding each to zero. Ties go to the earlier
@@ -28,7 +33,7 @@ _ALLOWANCES: dict[str, dict[str, Callable[..., Any]]] = {
     # A mean over each block of an image's patches, to which the padding after them adds zeros.
     "pooled patches": {"matmul": products.matmul},
     "every expert": {"sum": _sum_anywhere},
-    "interpolated positions": {"sum": _sum_anywhere},
+    "interpolated positions": {"sum": _sum_anywhere, "linspace": _eager_linspace},
 }
 _BY_NAME = {"Llama4TextMoe.forward": "every expert", "Gemma4VisionPooler.forward": "pooled patches"}
 
@@ -88,7 +93,7 @@ def allowance_for(module: nn.Module) -> str | None:
         return None
     if is_indexer(module):
         return "indexer"
-    if "get_vision_interpolation_indices_and_weights" in names_used(forward):
+    if INTERPOLATORS & names_used(forward):
         return "interpolated positions"
     return _BY_NAME.get(forward.__qualname__)
 

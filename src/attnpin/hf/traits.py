@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from attnpin.compat import transformers as internals
 from attnpin.hf import layers, mixers
+from attnpin.hf.mixers.older import outline_of
 from attnpin.hf.refusals import uses_registry
 from attnpin.invariance.forwards import forward_of
 from attnpin.invariance.refusals import WITHOUT_GUARANTEE, describe
@@ -99,7 +100,7 @@ def check_mixers(name: str, model: Any) -> None:
         if _mixes_tokens(module) and module not in known:
             raise InvarianceError(
                 f"{describe(path, module)} mixes tokens in a kind of layer that has no invariant "
-                "form. The common kinds have one with transformers 5.27 or later. "
+                "form. More kinds have one with transformers 5.25 or later. "
                 f"Otherwise, {WITHOUT_GUARANTEE}."
             )
 
@@ -138,6 +139,8 @@ def _layer_types(model: Any) -> set[str]:
 
 def _hands_keywords_down(module: nn.Module) -> bool:
     """To every layer beneath it that mixes tokens."""
+    if outline_of(type(module)) is not None:  # the layer round it relays them
+        return True
     if uses_registry(module) or is_mixer(module):
         return _uses_its_keywords(type(module).forward)
     own = (child for child in module.children() if not isinstance(child, PreTrainedModel))
