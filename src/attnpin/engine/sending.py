@@ -28,7 +28,7 @@ class Client(Protocol):
         """Call that method of `Served`, and raise `ValueError` for what it objects to."""
 
     def reset_prefix_cache(self) -> None:
-        """Fails if requests are running."""
+        """Fails if requests are running, unless they are paused."""
 
     def paused(self) -> AbstractContextManager[object]:
         """Requests wait meanwhile, and go on under the new weights."""
@@ -38,10 +38,11 @@ def send_update(
     model: Any,
     adapters_only: bool,
     connect: Callable[[], Client] | None,
-    banned_tokens: list[int] | None = None,
+    banned_tokens: Any = None,
+    version: int | str | None = None,
 ) -> None:
     """On every rank that shares the weights. One that has no engine to update can't `connect`."""
-    update = Update(model, adapters_only, banned_tokens)
+    update = Update(model, adapters_only, banned_tokens, version)
     with update.peers.together():
         try:
             if connect is not None:
@@ -58,11 +59,15 @@ class Update:
     """All ranks that share the weights make one, and either send it or `skip_rest`."""
 
     def __init__(
-        self, model: Any, adapters_only: bool, banned_tokens: list[int] | None = None
+        self,
+        model: Any,
+        adapters_only: bool,
+        banned_tokens: Any = None,
+        version: int | str | None = None,
     ) -> None:
         source = source_of(model)
         self.peers = source.peers
-        self.manifest = source.manifest(adapters_only)._replace(banned_tokens=banned_tokens)
+        self.manifest = source.manifest(adapters_only).stating(banned_tokens, version)
         self.proof = source.proof() if self.manifest.setup else None
         if self.proof is None:
             warn_once(
