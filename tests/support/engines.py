@@ -37,6 +37,15 @@ def trainers(folder, family="llama", dtype=torch.float32, **changes):
     return attnpin.pin(saved(folder, family, dtype, **changes), INVARIANT)
 
 
+def train(model):
+    """As a step would. Prompts are the same each time, so a stale prefix cache would show."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.add_(torch.randn_like(parameter), alpha=0.02)
+    return model
+
+
 @contextlib.contextmanager
 def engine(folder, **changes):
     from vllm import LLM
@@ -78,14 +87,14 @@ def generate(llm, batch, settings):
     return llm.generate(batch, settings, use_tqdm=False)
 
 
-def both_logprobs(model, outputs, temperatures=None):
+def both_logprobs(model, outputs, temperatures=None, **scoring):
     """The engine's logprobs of every prompt and sampled token that has one, and `score`'s."""
     sampled, scored = [], []
     for output, temperature in zip(outputs, temperatures or [1.0] * len(outputs), strict=True):
         prompt = output.prompt_token_ids
         if output.prompt_logprobs:
             sampled += _chosen(prompt[1:], output.prompt_logprobs[1:])
-            scored.append(attnpin.score(model, torch.tensor([prompt]))[0, 1:])
+            scored.append(attnpin.score(model, torch.tensor([prompt]), **scoring)[0, 1:])
         for completion in output.outputs:
             ids = torch.tensor([[*prompt, *completion.token_ids]])
             mask = None
@@ -93,7 +102,9 @@ def both_logprobs(model, outputs, temperatures=None):
                 mask = torch.full((*ids.shape, VOCABULARY), -1)
                 for slot, kept in enumerate(completion.sampling_mask.token_ids, len(prompt)):
                     mask[0, slot, : len(kept)] = torch.tensor(kept)
-            found = attnpin.score(model, ids, temperature=temperature or 1.0, sampling_mask=mask)
+            drawn = torch.arange(ids.shape[1])[None] >= len(prompt)
+            settings = {"temperature": temperature or 1.0, "sampling_mask": mask, **scoring}
+            found = attnpin.score(model, ids, completion_mask=drawn, **settings)
             sampled += _chosen(completion.token_ids, completion.logprobs)
             scored.append(found[0, len(prompt) :])
     return torch.tensor(sampled), torch.cat(scored).detach()
@@ -103,6 +114,6 @@ def _chosen(tokens, logprobs):
     return [found[token].logprob for token, found in zip(tokens, logprobs, strict=True)]
 
 
-def is_exact(llm, model):
+def is_exact(llm, model, **scoring):
     outputs = generate(llm, prompts(11, 6), params(temperature=0.8))
-    return torch.equal(*both_logprobs(model, outputs, [0.8, 0.8]))
+    return torch.equal(*both_logprobs(model, outputs, [0.8, 0.8], **scoring))

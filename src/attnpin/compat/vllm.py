@@ -1,8 +1,8 @@
 """The names in vLLM that it doesn't offer to plug-ins, and every patch that is made to it.
 
 Its base classes for models, loaders, attention backends, platforms and workers are imported where
-they are extended. Importing this module imports nothing of vLLM. `vllm_0_24` has what only that
-release needs.
+they are extended. Importing this module imports nothing of vLLM. `vllm_serving` has the front
+end's patches, and `vllm_0_24` what only that release needs.
 """
 
 from collections.abc import Callable
@@ -12,8 +12,6 @@ from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
-
-OBJECTION = "attnpin_objection"
 
 # The modules that hold a `compute_token_logprobs(logits_RV, tokens_RK)`, by sampler.
 _LOGPROB_MODULES = {
@@ -88,52 +86,6 @@ def before_platform_checks(configure: Callable[[Any], None]) -> None:
         stock(config)
 
     stock = replace(current_platform, "check_and_update_config", check)
-
-
-def before_requests(check: Callable[[Any, str, Any], None]) -> None:
-    """Have `check(processor, request_id, params)` see each, where an error reaches its sender."""
-    from vllm.v1.engine.input_processor import InputProcessor
-
-    def process(
-        self: Any, request_id: str, prompt: Any, params: Any, *args: Any, **named: Any
-    ) -> Any:
-        request = stock(self, request_id, prompt, params, *args, **named)
-        check(self, request_id, params)
-        return request
-
-    stock = replace(InputProcessor, "process_inputs", process)
-
-
-def keep_objection() -> None:
-    """Have an engine's `input_processor` know why its workers won't sample, as `OBJECTION`.
-
-    A worker's own error would end the engine, where a refused request leaves it to be updated.
-    """
-    from vllm.v1.engine.async_llm import AsyncLLM
-    from vllm.v1.engine.llm_engine import LLMEngine
-
-    def may_change(engine: Any, method: Any, *args: Any, **named: Any) -> bool:
-        return method == "attnpin_ask" or hasattr(engine.input_processor, OBJECTION)
-
-    def keep(engine: Any, answers: list[str | None]) -> None:
-        vars(engine.input_processor).pop(OBJECTION, None)
-        for answer in filter(None, answers):
-            setattr(engine.input_processor, OBJECTION, answer)
-
-    def call(self: Any, *args: Any, **named: Any) -> Any:
-        result = stock(self, *args, **named)
-        if may_change(self, *args, **named):
-            keep(self, stock(self, "attnpin_objection"))
-        return result
-
-    async def call_async(self: Any, *args: Any, **named: Any) -> Any:
-        result = await stock_async(self, *args, **named)
-        if may_change(self, *args, **named):
-            keep(self, await stock_async(self, "attnpin_objection"))
-        return result
-
-    stock = replace(LLMEngine, "collective_rpc", call)
-    stock_async = replace(AsyncLLM, "collective_rpc", call_async)
 
 
 def replace_logprob_kernel(sampler: Any, kernel: Callable[[Tensor, Tensor], Tensor]) -> None:

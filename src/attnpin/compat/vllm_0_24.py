@@ -4,6 +4,7 @@ It has two model runners. The plug-in takes the second, V2, which is the only on
 """
 
 import os
+from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
@@ -11,12 +12,13 @@ import numpy as np
 
 from attnpin.compat.vllm import replace
 
+_VERSION = "attnpin_version"
 # Settings and results of later releases, by class, with the value that means "not in use".
 _ABSENT = {
     "vllm.config:VllmConfig": {"watermark_config": None},
     "vllm.config:ModelConfig": {"return_sampling_mask": False, "masked_token_ids": None},
     "vllm.config:ParallelConfig": {"enable_batch_sharded_sampling": False},
-    "vllm.outputs:CompletionOutput": {"sampling_mask": None},
+    "vllm.outputs:CompletionOutput": {"sampling_mask": None, "weight_versions": None},
     "vllm.v1.worker.gpu.sample.output:SamplerOutput": {"sampling_mask_tensors": None},
 }
 
@@ -39,6 +41,51 @@ def adapt_engine() -> None:
         module, name = path.split(":")
         for key, value in absent.items():
             setattr(getattr(import_module(module), name), key, value)
+    _track_versions()
+
+
+@dataclass
+class WeightVersionSpan:
+    version: str
+    start: int
+    end: int
+
+
+def _track_versions() -> None:
+    """A token's version rides with it from the engine core, among the headers kept for tracing."""
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.engine.output_processor import OutputProcessor, RequestState
+
+    def collect(self: Any, *args: Any) -> Any:
+        batches, stamp = stock_collect(self, *args), {_VERSION: getattr(self, _VERSION, "default")}
+        for output in (x for batch in batches.values() for x in batch.outputs):
+            output.trace_headers = {**(output.trace_headers or {}), **stamp}
+        return batches
+
+    def process(self: Any, outputs: list[Any], *args: Any, **named: Any) -> Any:
+        for output in outputs:
+            if output.new_token_ids and (state := self.request_states.get(output.request_id)):
+                spans, version = (
+                    vars(state).setdefault(_VERSION, []),
+                    output.trace_headers[_VERSION],
+                )
+                if not spans or spans[-1].version != version:
+                    start = spans[-1].end if spans else 0
+                    spans.append(WeightVersionSpan(version, start, start))
+                spans[-1].end += len(output.new_token_ids)
+        return stock_process(self, outputs, *args, **named)
+
+    def complete(self: Any, *args: Any) -> Any:
+        completion = stock_complete(self, *args)
+        if completion.finished():
+            completion.weight_versions = getattr(self, _VERSION, [])
+        return completion
+
+    stock_collect = replace(Scheduler, "update_from_output", collect)
+    stock_process = replace(OutputProcessor, "process_outputs", process)
+    stock_complete = replace(RequestState, "_new_completion_output", complete)
+    EngineCore.set_weight_version = lambda self, name: setattr(self.scheduler, _VERSION, name)
 
 
 def adapt_runner(runner: Any) -> None:

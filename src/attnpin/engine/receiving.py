@@ -12,6 +12,10 @@ from attnpin.engine.manifest import Manifest, adapter_of, plain_name, text_tenso
 from attnpin.hf.checkpoints import CheckpointNames, Place
 
 _SAME_CHECKPOINT = "Start the engine from the trainer's checkpoint"
+_UNPROVEN = (
+    "The engine's weights were loaded with no proof that they give the trainer's logits, and "
+    "require_proof is set. Send them with attnpin's update_weights."
+)
 
 
 class Weights:
@@ -28,6 +32,7 @@ class Weights:
         self.pieces: dict[str, set[Place]] = {}  # those that have come of each stack of experts
         self.begun: set[bool] = set()  # whether it has touched the adapters, the rest, or both
         self.unproven: str | None = None  # why one of our own updates hasn't been accepted
+        self.require_proof = False  # of the host's own updates too
         self.checksums: dict[str, dict[torch.dtype, int]] = {}
 
     def objection(self) -> str | None:
@@ -37,6 +42,8 @@ class Weights:
                 f"The last weight update left out {some(self.awaited)}, so the engine holds a mix "
                 "of old and new weights. Send every parameter, or every adapter's."
             )
+        if self.dummy:
+            return "The engine was started with dummy weights. Update it before it samples."
         return self.unproven
 
     def check(self, manifest: Manifest) -> None:
@@ -98,6 +105,8 @@ class Weights:
             is_whole = len(self.pieces[name]) == shape[0] * place.pieces
         if isinstance(target, nn.Parameter):
             self._begin(of_adapters=adapter_of(name) is not None)
+        if self.require_proof:
+            self.unproven = self.unproven or _UNPROVEN
         own.detach().copy_(given.detach())
         self.checksums.pop(first_name, None)
         if name == first_name and is_whole:

@@ -25,6 +25,7 @@ from attnpin.engine.runner import Runner
 from attnpin.hf.head import Head
 from attnpin.hf.precision import keep_head_in_float32
 from attnpin.hf.state import ModelPin
+from attnpin.ops.banning import banned_mask
 from attnpin.records import settings
 from attnpin.records.errors import InvarianceError
 
@@ -49,8 +50,14 @@ class Served:
         adapter: str | None = None,
         autocast: bool = False,
         float32_head: bool = False,
+        banned_tokens: list[int] | None = None,
+        require_proof: bool = False,
     ) -> None:
         self.dtype, self.device, self.group = dtype, device, group
+        self.require_proof, self.updates, self.version = require_proof, 0, "default"
+        self.differing: list[str] = []  # settings, which may explain a proof that fails
+        _check_ids(banned_tokens, model)
+        self.banned_tokens = banned_tokens or []
         self.skeleton = building.without_weights(model)
         if adapter is not None:
             adapters.load(model, adapter)
@@ -72,8 +79,11 @@ class Served:
         return torch.autocast(self.device.type, dtype, dtype is not None, cache_enabled=False)
 
     def logits(self, hidden_TH: Tensor) -> Tensor:
-        with self.autocast():
-            return self.head(hidden_TH)
+        """Those that tokens are drawn from."""
+        logits_TV = self._all_logits(hidden_TH)
+        if self.banned_tokens:
+            return logits_TV.index_fill_(-1, self._banned, -torch.inf)
+        return logits_TV
 
     @cached_property
     def layers(self) -> list[Layer]:
@@ -91,6 +101,17 @@ class Served:
         """Take on the trainer's adapters, dtypes and autocast. If this raises, nothing changed."""
         manifest = Manifest(**json.loads(described))
         manifest.check_dtype(str(self.dtype))
+        _check_ids(manifest.banned_tokens, self.model)
+        if self.banned_tokens and manifest.banned_tokens is None:
+            raise ValueError(
+                f"The engine bans {len(self.banned_tokens)} tokens, and the update names none. "
+                "Give it the banned_tokens that the trainer scores with, or [] to lift the ban."
+            )
+        if self.require_proof and not manifest.setup:
+            raise ValueError(
+                "The engine has require_proof set, and only a model that is pinned with "
+                "invariant=True can give a proof. Pin the trainer's."
+            )
         form = Form(manifest.autocast, manifest.float32_head, manifest.adapters)
         old = new = self.weights
         if form != self.form or building.dtypes_for(manifest, old):
@@ -112,6 +133,9 @@ class Served:
             self.form = form
             self._serve(listed())
         self.differing = list(differing.values())
+        self.banned_tokens, self.updates = manifest.banned_tokens or [], self.updates + 1
+        self.version = f"update-{self.updates}" if manifest.version is None else manifest.version
+        vars(self).pop("_banned", None)
         self.weights.expect(manifest)
 
     def load(self, tensors: dict[str, Tensor] | str) -> None:
@@ -125,26 +149,52 @@ class Served:
             ) from None
         self.weights.load(found.items())
 
-    def prove(self, described: str, logits: Callable[[Tensor], Tensor]) -> None:
-        """The engine may sample again if it has the trainer's bits. `logits` is the host's head."""
+    @torch.no_grad()
+    def prove(self, described: str, head: Callable[[Tensor], Tensor]) -> None:
+        """The engine may sample again if it has the trainer's bits. `head` is the host's."""
         if self.weights.awaited:
             raise ValueError(self.weights.objection())
+        hidden_TH, failure = self._probe(), None
         if (given := json.loads(described)) is not None:
-            theirs, ours = Proof(*given), self.proof(logits)
+            theirs = Proof(*given)
+            ours = Proof.of(self._all_logits(hidden_TH), tokens_for(self.model))
             if ours.digest != theirs.digest:
-                self.weights.unproven = self._failure(ours.gap_from(theirs))
-                raise ValueError(self.weights.unproven)
-        self.weights.unproven = None
+                failure = self._failure(ours.gap_from(theirs))
+        self.weights.unproven = failure or self.head_objection(head, hidden_TH)
+        if self.weights.unproven is not None:
+            raise ValueError(self.weights.unproven)
 
     @torch.no_grad()
-    def proof(self, logits: Callable[[Tensor], Tensor]) -> Proof:
-        pages, ids_T = scratch_pages(self.device, self.dtype), tokens_for(self.model)
+    def head_objection(
+        self, head: Callable[[Tensor], Tensor], hidden_TH: Tensor | None = None
+    ) -> str | None:
+        """A host may wrap `logits`, so long as that masks only tokens that are banned anyway."""
+        if hidden_TH is None:
+            hidden_TH = self._probe()
+        if torch.equal(head(hidden_TH).nan_to_num(), self.logits(hidden_TH).nan_to_num()):
+            return None
+        return (
+            "Something has wrapped the model's compute_logits, and changes the logits, so no "
+            "trainer would have the same. Take it off, or name what it masks in banned_tokens."
+        )
+
+    def _probe(self) -> Tensor:
+        pages = scratch_pages(self.device, self.dtype)
         with self.autocast():
-            hidden_TH = pages.feed(self.runner.hidden, [pages.start()], [ids_T])
-        return Proof.of(logits(hidden_TH), ids_T)
+            return pages.feed(self.runner.hidden, [pages.start()], [tokens_for(self.model)])
+
+    def _all_logits(self, hidden_TH: Tensor) -> Tensor:
+        with self.autocast():
+            return self.head(hidden_TH)
+
+    @cached_property
+    def _banned(self) -> Tensor:
+        """Made at its first use: a deep sleep discards what was allocated beside the weights."""
+        return torch.tensor(self.banned_tokens, device=self.device)
 
     def _serve(self, weights: Weights) -> None:
         self.weights, self.model = weights, weights.model
+        weights.require_proof = self.require_proof
         self.runner, self.head = Runner(self.model), Head(self.model, self.model, is_wider=False)
         vars(self).pop("layers", None)
 
@@ -166,3 +216,7 @@ class Served:
                 "Bring the two into line, and update it again.",
             ]
         )
+
+
+def _check_ids(banned_tokens: list[int] | None, model: Any) -> None:
+    banned_mask(banned_tokens, model.config.get_text_config().vocab_size, torch.device("cpu"))

@@ -6,24 +6,17 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support.engines import engine, is_exact, loaded, params, prompts, saved, trainers
+from support.engines import engine, is_exact, loaded, params, prompts, saved, train, trainers
 from support.hybrids import hybrid
 from support.isolation import isolated
 from support.models import INVARIANT, pinned, tiny, with_lora
 
 import attnpin
+from attnpin.engine.sending import Update
 from attnpin.integrations.vllm import update_weights
+from attnpin.integrations.vllm.clients import client_for
 
 pytestmark = pytest.mark.slow
-
-
-def train(model):
-    """As a step would. Prompts are the same each time, so a stale prefix cache would show."""
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                parameter.add_(torch.randn_like(parameter), alpha=0.02)
-    return model
 
 
 def load_weights(llm, tensors):
@@ -170,8 +163,8 @@ def test_a_bad_update_is_refused_and_changes_nothing(tmp_path):
 
         llm.llm_engine.add_request("running", prompts(9)[0], params())
         llm.llm_engine.step()
-        with pytest.raises(RuntimeError, match="running requests"):
-            update_weights(llm, model)
+        with pytest.raises(RuntimeError, match="running requests"):  # a host that doesn't pause
+            Update(model, adapters_only=False).announce(client_for(llm))
 
 
 @isolated

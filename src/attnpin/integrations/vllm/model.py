@@ -55,6 +55,8 @@ class AttnpinForCausalLM(nn.Module):
             adapter=options.adapter,
             autocast=options.autocast,
             float32_head=config.head_dtype != config.dtype,
+            banned_tokens=options.banned_tokens,
+            require_proof=options.require_proof,
         )
         self.served.weights.dummy = dummy
         self.body = Body(vllm_config=vllm_config)

@@ -4,13 +4,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-_TYPES = {"lock": str, "adapter": str, "autocast": bool}
+_TYPES: dict[str, type] = {"lock": str, "adapter": str, "autocast": bool}
+_TYPES |= {"banned_tokens": list, "require_proof": bool}
 
 
 class Options(NamedTuple):
     lock: str | None = None  # a lock file that the engine must match
     adapter: str | None = None  # a saved LoRA adapter, which is applied unmerged
     autocast: bool = False  # to the model's own dtype
+    banned_tokens: list[int] | None = None
+    require_proof: bool = False  # of every change to the weights, before the engine samples again
 
     def check_dtypes(self, dtype: torch.dtype, head_dtype: torch.dtype) -> None:
         if head_dtype not in (dtype, torch.float32):
@@ -27,6 +30,7 @@ class Options(NamedTuple):
         ):
             raise ValueError(
                 f"additional_config['attnpin'] is {given!r}. It takes a dict with any of 'lock' "
-                "and 'adapter' (paths, as strings) and 'autocast' (true or false)."
+                "and 'adapter' (paths, as strings), 'banned_tokens' (a list of ids), and "
+                "'autocast' and 'require_proof' (true or false)."
             )
         return Options(**given)

@@ -10,6 +10,7 @@ from vllm.transformers_utils.config import register_config_parser
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 from attnpin.compat import vllm as internals
+from attnpin.compat import vllm_serving
 from attnpin.integrations.vllm import loading, refusals, requests
 from attnpin.integrations.vllm.attention import Backend
 from attnpin.integrations.vllm.model import AttnpinForCausalLM, AttnpinHybridForCausalLM
@@ -33,8 +34,9 @@ def register() -> None:
         internals.before_defaults(model.__name__, _choose_defaults)
     register_backend(AttentionBackendEnum.CUSTOM, f"{Backend.__module__}.{Backend.__name__}")
     internals.before_platform_checks(_configure)
-    internals.before_requests(requests.check)
-    internals.keep_objection()
+    vllm_serving.before_requests(requests.check)
+    vllm_serving.relay_objections(requests.Refused)
+    vllm_serving.mark_tokens()
 
 
 def _choose_defaults(config: Any) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.exceptions import VLLMValidationError
 
-from attnpin.compat.vllm import OBJECTION
+from attnpin.compat.vllm import has_sampling_masks
 
 # A request's settings, with the value at which each does nothing.
 _EDITS = {
@@ -20,7 +20,6 @@ _TRUNCATIONS = {
     "top_k": 0,
     "top_p": 1.0,
     "min_p": 0.0,
-    "min_tokens": 0,
     "bad_words": None,
     "allowed_token_ids": None,
 }
@@ -34,13 +33,7 @@ class Refused(VLLMValidationError, ValueError):
     """A server answers it with status 400, and its text."""
 
 
-def check(processor: Any, request_id: str, params: Any) -> None:
-    if (objection := getattr(processor, OBJECTION, None)) is not None:
-        raise Refused(objection)
-    _check_logprobs(processor.model_config, request_id, params)
-
-
-def _check_logprobs(model_config: Any, request_id: str, params: Any) -> None:
+def check(model_config: Any, request_id: str, params: Any) -> None:
     """Sampling is free. Only logprobs that `score` could not reproduce are refused."""
     mode = model_config.logprobs_mode
     wanted = params.logprobs is not None or params.logprob_token_ids
@@ -58,12 +51,17 @@ def _check_logprobs(model_config: Any, request_id: str, params: Any) -> None:
             )
         whole = not 0 < params.top_k < model_config.get_vocab_size()
         cuts += [name for name in _in_use(params, _TRUNCATIONS) if not (name == "top_k" and whole)]
+        if params.min_tokens and model_config.return_sampling_mask:  # or it changes no logprob
+            cuts.append("min_tokens")
     if cuts and not model_config.return_sampling_mask:
+        remedy = (
+            "Start the engine with return_sampling_mask=True and logprobs_mode='processed_logprobs'"
+            if has_sampling_masks()
+            else "This vLLM has no return_sampling_mask to say which. Leave that out"
+        )
         raise Refused(
             f"This request has {', '.join(cuts)}, so its logprobs are normalised over a part of "
-            "the vocabulary, which attnpin.score must be told. Start the engine with "
-            "return_sampling_mask=True and logprobs_mode='processed_logprobs', or ask for no "
-            "logprobs."
+            f"the vocabulary, which attnpin.score must be told. {remedy}, or ask for no logprobs."
         )
     if cuts and request_id.startswith(_OPENAI):
         raise Refused(

@@ -9,9 +9,10 @@ from attnpin.compat import vllm as internals
 from attnpin.ops.logprobs import logprobs
 
 
-def make_exact(sampler: Any) -> Any:
+def make_exact(sampler: Any, with_masks: bool) -> Any:
     internals.replace_logprob_kernel(sampler, logprobs_of)
-    return _Processed(sampler) if sampler.logprobs_mode == "processed_logprobs" else sampler
+    is_processed = sampler.logprobs_mode == "processed_logprobs"
+    return _Processed(sampler, with_masks) if is_processed else sampler
 
 
 def logprobs_of(
@@ -34,8 +35,8 @@ def logprobs_of(
 class _Processed:
     """vLLM divides by the temperature in a way of its own, so this starts from the raw logits."""
 
-    def __init__(self, sampler: Any) -> None:
-        self.sampler = sampler
+    def __init__(self, sampler: Any, with_masks: bool) -> None:
+        self.sampler, self.with_masks = sampler, with_masks
         self.processed: list[Tensor] = []
         internals.watch_processed_logits(sampler, self.processed.append)
 
@@ -50,8 +51,10 @@ class _Processed:
         if found is None or processed_RV is logits_RV:
             return output
         temperatures_R = internals.temperatures(self.sampler, batch)
+        if self.with_masks:  # or `score` couldn't know what was ruled out, as by `min_tokens`
+            logits_RV = logits_RV.masked_fill(processed_RV == -torch.inf, -torch.inf)
         exact_RK = logprobs_of(
-            logits_RV.masked_fill(processed_RV == -torch.inf, -torch.inf),
+            logits_RV,
             found.logprob_token_ids,
             temperatures_R.masked_fill(temperatures_R == 0, 1.0),
         )

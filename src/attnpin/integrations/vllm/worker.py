@@ -18,15 +18,24 @@ class Pinned:
     model_runner: Any
     _is_rebuilt = False  # since the last step, so its layers have neither caches nor graphs
     _checked_head: Any = None
+    _is_warming_up = False  # with steps that vLLM makes up, on whatever weights there are
+    _is_asleep = False  # its weights, whose memory is then not there to be written
 
     def load_model(self, **keywords: Any) -> None:
         super().load_model(**keywords)  # type: ignore[misc]
         internals.adapt_runner(self.model_runner)
-        self.model_runner.sampler = make_exact(self.model_runner.sampler)
+        with_masks = self.model_config.return_sampling_mask
+        self.model_runner.sampler = make_exact(self.model_runner.sampler, with_masks)
         self._checked_head = self._pinned.compute_logits
 
+    def compile_or_warm_up_model(self) -> Any:
+        self._is_warming_up = True
+        times = super().compile_or_warm_up_model()  # type: ignore[misc]
+        self._is_warming_up = False
+        return times
+
     def execute_model(self, scheduler_output: Any) -> Any:
-        if scheduler_output.total_num_scheduled_tokens:
+        if scheduler_output.total_num_scheduled_tokens and not self._is_warming_up:
             self._check_whole()
             if self._is_rebuilt:  # not during the update, when the cache may be asleep
                 self._pinned.connect()
@@ -52,8 +61,14 @@ class Pinned:
 
     def sleep(self, level: int = 1) -> None:
         super().sleep(level)  # type: ignore[misc]
+        self._is_asleep = self.model_config.enable_sleep_mode
         if level == 2:
             self._pinned.served.weights.note_discarded()
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        super().wake_up(tags)  # type: ignore[misc]
+        if tags is None or "weights" in tags:
+            self._is_asleep = False
 
     @property
     def _pinned(self) -> Any:
@@ -65,6 +80,7 @@ class Pinned:
             "dtype": str(config.dtype),
             "logprobs_mode": config.logprobs_mode,
             "return_sampling_mask": config.return_sampling_mask,
+            "version": self._pinned.served.version,
             "cached_heads": self._pinned.body.caches.heads(),
         }
 
@@ -74,6 +90,8 @@ class Pinned:
     def attnpin_ask(self, method: str, given: Any) -> str | None:
         """Returns its error, because an exception's text doesn't get through a server."""
         steps = {"expect": self._expect, "load": self._pinned.served.load, "prove": self._prove}
+        if self._is_asleep:
+            return "The engine's weights are asleep. Call its wake_up(tags=['weights']) first."
         try:
             steps[method](given)
         except (ValueError, InvarianceError) as error:
@@ -104,17 +122,14 @@ class Pinned:
 
     def _check_whole(self, proven: bool = True) -> None:
         weights = self._pinned.served.weights
-        if weights.awaited or (proven and weights.unproven):
+        if weights.objection() if proven else weights.awaited:
             raise ValueError(weights.objection())
 
     @torch.inference_mode()
     def _check_head(self) -> None:
-        served, head = self._pinned.served, self._pinned.compute_logits
-        if served.proof(head).digest != served.proof(served.logits).digest:
-            raise InvarianceError(
-                "Something has wrapped the model's compute_logits, and changes the logits, so no "
-                "trainer would have the same. Take it off, or use allowed_token_ids."
-            )
+        head = self._pinned.compute_logits
+        if (objection := self._pinned.served.head_objection(head)) is not None:
+            raise InvarianceError(objection)
         self._checked_head = head
 
 

@@ -30,6 +30,9 @@ class Platform(CpuPlatform):
         """With float32 first, dtype="auto" keeps a float32 checkpoint as it is."""
         return [torch.float32, torch.bfloat16, torch.float16]
 
+    def is_sleep_mode_available(self) -> bool:
+        return True
+
     @classmethod
     def get_compile_backend(cls) -> str:
         return "inductor"

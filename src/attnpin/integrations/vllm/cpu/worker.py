@@ -12,12 +12,13 @@ from attnpin.compat import vllm as internals
 from attnpin.integrations.vllm.cpu import operators
 from attnpin.integrations.vllm.cpu.platform import is_interpreted
 from attnpin.integrations.vllm.cpu.replaying import Replays
+from attnpin.integrations.vllm.cpu.sleeping import Sleeping
 from attnpin.integrations.vllm.worker import Pinned
 
 _set_num_threads = torch.set_num_threads
 
 
-class CPUWorker(Pinned, cpu_worker.CPUWorker):
+class CPUWorker(Pinned, Sleeping, cpu_worker.CPUWorker):
     def __init__(self, *, distributed_init_method: str, **keywords: Any) -> None:
         internals.supply_cpu_operators(operators, is_interpreted())
         if distributed_init_method == "env://" and os.environ.get("WORLD_SIZE") == "1":
