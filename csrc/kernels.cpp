@@ -10,6 +10,7 @@
 #include "operators/norms.h"
 #include "operators/rotary.h"
 #include "operators/rows.h"
+#include "operators/sums.h"
 #include "recurrent/convolution.h"
 #include "recurrent/scan_backward.h"
 
@@ -21,6 +22,7 @@ const Kernels kernels = {attention,      attention_backward, matmul,       row_s
                          route,          route_backward,     sort_choices, combine_choices,
                          spread_choices, activation,         logprobs,     logprobs_backward,
                          scan,           scan_backward,      convolution,  convolution_backward,
-                         elementwise,    spin_fma,           read_memory,  pairs_are_exact};
+                         elementwise,    add_products,       add_rows,     spin_fma,
+                         read_memory,    pairs_are_exact};
 
 }  // namespace attnpin::ATTNPIN_ISA

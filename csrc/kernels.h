@@ -57,6 +57,22 @@ struct Matmul {
   Tensor bias;       // [N], optional
 };
 
+// sums[x] += a[run].T @ b[run], on the grid, for each run of rows in group x.
+struct ProductSums {
+  Tensor sums;     // [X, M, N] int64
+  Tensor spoiled;  // [1] int32, set if anything is out of range or not finite
+  Tensor a, b;     // [R, M], [R, N]
+  Tensor places;   // [R]; neighbours with one quotient by 256 are a run
+  Tensor ends;     // [X]
+};
+
+// sums[targets[r]] += terms[r] * factors[r], on the grid.
+struct RowSums {
+  Tensor sums, spoiled;   // [X, N] int64, and as above
+  Tensor terms, factors;  // [R, N]; factors are optional
+  Tensor targets;         // [R], optional
+};
+
 struct Norm {
   Tensor x;             // [R, N]
   Tensor weight, bias;  // [N], optional
@@ -198,6 +214,8 @@ struct Kernels {
   void (*convolution_backward)(const Context&, const Convolution&, const Documents&,
                                const ConvolutionGradients&);
   void (*elementwise)(const Elementwise&);
+  void (*add_products)(const Context&, const ProductSums&);
+  void (*add_rows)(const Context&, const RowSums&);
   // Runs `rounds` of independent multiply-adds on each thread, and returns how many flops that was.
   double (*spin_fma)(const Context&, i64 rounds);
   // Sums a float32 vector as fast as memory allows.

@@ -301,6 +301,26 @@ void elementwise(Set set, int kind, View a, View b, View places, View out) {
   });
 }
 
+void add_products(Set set, int threads, View sums, View spoiled, View a, View b, View places,
+                  View ends) {
+  const ProductSums call{tensor(sums), tensor(spoiled), tensor(a),
+                         tensor(b),    tensor(places),  tensor(ends)};
+  run([=] {
+    check(call);
+    set.kernels->add_products(context(set, threads), call);
+  });
+}
+
+void add_rows(Set set, int threads, View sums, View spoiled, View terms, View factors,
+              View targets) {
+  const RowSums call{tensor(sums), tensor(spoiled), tensor(terms), tensor(factors),
+                     tensor(targets)};
+  run([=] {
+    check(call);
+    set.kernels->add_rows(context(set, threads), call);
+  });
+}
+
 // The orders of these tuples are those of kernels/cpu/recurrent.py.
 Division division_of(nb::tuple views) {
   require(views.size() == 5, "a division takes 5 tensors");
@@ -420,6 +440,8 @@ NB_MODULE(_core, module) {
   define(methods, "logprobs", logprobs);
   define(methods, "logprobs_backward", logprobs_backward);
   define(methods, "elementwise", elementwise);
+  define(methods, "add_products", add_products);
+  define(methods, "add_rows", add_rows);
   define(methods, "scan", scan);
   define(methods, "scan_backward", scan_backward);
   define(methods, "convolution", convolution);
@@ -430,6 +452,7 @@ NB_MODULE(_core, module) {
       .def(nb::init<>())
       .def("add", add_step)
       .def("__call__", run_steps);
+  module.def("prepare", [](View result) { prepare(tensor(result, 1)); });
   module.def("instruction_sets", [] {
     nb::list sets;
     for (const InstructionSet& set : instruction_sets()) sets.append(set);

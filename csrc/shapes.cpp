@@ -50,6 +50,14 @@ void require_sums(const Tensor& x, const char* name, const Tensor& like) {
     require_of(name, x.size[dim] == 1 || x.stride[dim] == bytes, "must be contiguous");
 }
 
+void require_totals(const Tensor& sums, const Tensor& spoiled, std::initializer_list<i64> shape) {
+  require_shape(sums, "sums", shape);
+  require_shape(spoiled, "spoiled", {1});
+  require(sums.dtype == DType::i64 && contiguous_along(sums, sums.ndim - 1) &&
+              spoiled.dtype == DType::i32,
+          "sums must be int64, with contiguous rows, and spoiled int32");
+}
+
 void require_float32_rows(const Tensor& x, const char* name, std::initializer_list<i64> shape) {
   require_rows(x, name, shape);
   require_float32(x, name, shape);
@@ -160,6 +168,30 @@ void check(const Norm& call, const NormGradients& grad) {
   require(bool(grad.out), "the gradient of out must be given");
   if (grad.weight) require_rows(grad.weight, "the gradient of weight", {call.x.size[1]});
   if (grad.bias) require_rows(grad.bias, "the gradient of bias", {call.x.size[1]});
+}
+
+void check(const ProductSums& call) {
+  const i64 groups = call.sums.size[0], rows = call.a.size[0];
+  require_rows(call.a, "a", {rows, call.a.size[1]});
+  require_rows(call.b, "b", {rows, call.b.size[1]});
+  require(call.a.dtype == call.b.dtype, "a and b must have one dtype");
+  require_totals(call.sums, call.spoiled, {groups, call.a.size[1], call.b.size[1]});
+  require_indices(call.places, "places", {rows});
+  require_indices(call.ends, "ends", {groups});
+  for (i64 group = 0, last = 0; group < groups; last = call.ends.index(group++))
+    require(last <= call.ends.index(group) && call.ends.index(group) <= rows,
+            "ends must never decrease, nor pass the last row");
+}
+
+void check(const RowSums& call) {
+  const i64 rows = call.terms.size[0], length = call.terms.size[1];
+  require_rows(call.terms, "terms", {rows, length});
+  if (call.factors) require_rows(call.factors, "factors", {rows, length});
+  require_totals(call.sums, call.spoiled, {call.targets ? call.sums.size[0] : 1, length});
+  if (call.targets) require_indices(call.targets, "targets", {rows});
+  for (i64 r = 0; call.targets && r < rows; ++r)
+    require(call.targets.index(r) >= 0 && call.targets.index(r) < call.sums.size[0],
+            "targets holds an index out of range");
 }
 
 void check(const Gated& call) {

@@ -19,6 +19,8 @@ void check(const Attention& call, const AttentionGradients& grad);
 void check(const Matmul& call);
 void check(const Norm& call, const Tensor& first, const Tensor& second, const Tensor& out);
 void check(const Norm& call, const NormGradients& grad);
+void check(const ProductSums& call);
+void check(const RowSums& call);
 void check(const Gated& call);
 void check(const Rotation& call);
 void check(const Routing& call);

@@ -32,6 +32,7 @@ constexpr float kInfinity = __builtin_inff();
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Longs = std::uint64_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = std::uint16_t __attribute__((vector_size(4 * kLanes)));
 using Narrow = std::uint16_t __attribute__((vector_size(2 * kLanes)));
 
@@ -240,6 +241,25 @@ ATTNPIN_INLINE Vec rounded(DType dtype, Vec x) {
   if (dtype == DType::f32) return x;
   if (dtype == DType::bf16) return widen(narrow(x, BFloat16{}), BFloat16{});
   return widen(narrow(x, Float16{}), Float16{});
+}
+
+// Of the first half of the lanes, and of the second. Ties go to even. Needs |x| < 2^62.
+ATTNPIN_INLINE void nearest_integers(Vec x, Longs (&halves)[2]) {
+#if defined(ATTNPIN_AVX512)
+  halves[0] = Longs(_mm512_cvtps_epi64(_mm512_castps512_ps256(x)));
+  halves[1] = Longs(_mm512_cvtps_epi64(_mm512_extractf32x8_ps(x, 1)));
+#elif defined(ATTNPIN_AVX2)
+  // It converts only to 32 bits. Taking the high part away is exact.
+  const __m256i high = _mm256_cvtps_epi32(x * 0x1p-31f);
+  const __m256i low = _mm256_cvtps_epi32(x - Vec(_mm256_cvtepi32_ps(high)) * 0x1p31f);
+  const auto joined = [](__m128i upper, __m128i lower) {
+    return (Longs(_mm256_cvtepi32_epi64(upper)) << 31) + Longs(_mm256_cvtepi32_epi64(lower));
+  };
+  halves[0] = joined(_mm256_castsi256_si128(high), _mm256_castsi256_si128(low));
+  halves[1] = joined(_mm256_extracti128_si256(high, 1), _mm256_extracti128_si256(low, 1));
+#else
+  ATTNPIN_UNROLL for (int i = 0; i < kLanes; ++i) halves[i / 2][i % 2] = __builtin_llrintf(x[i]);
+#endif
 }
 
 ATTNPIN_INLINE void transpose(Vec (&x)[kLanes]) {

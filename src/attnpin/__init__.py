@@ -13,6 +13,9 @@ from attnpin.records.policy import Policy
 
 if TYPE_CHECKING:
     from attnpin import ops as ops
+    from attnpin.distributed.accumulating import accumulating as accumulating
+    from attnpin.distributed.clipping import clip_grad_norm_ as clip_grad_norm_
+    from attnpin.distributed.digest import weights_digest as weights_digest
     from attnpin.invariance.compiling import compile as compile
     from attnpin.ops.logprobs import logprobs as logprobs
     from attnpin.parity.lock import write_lock as write_lock
@@ -25,7 +28,9 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `import attnpin` loads no optional package.
 _LAZY = {
+    "accumulating": "attnpin.distributed.accumulating",
     "check_ranks": "attnpin.parity.ranks",
+    "clip_grad_norm_": "attnpin.distributed.clipping",
     "compile": "attnpin.invariance.compiling",
     "logprobs": "attnpin.ops.logprobs",
     "parallelize": "attnpin.hf.parallel",
@@ -34,6 +39,7 @@ _LAZY = {
     "score": "attnpin.rl",
     "unpin": "attnpin.pinning",
     "verify": "attnpin.parity.verify",
+    "weights_digest": "attnpin.distributed.digest",
     "write_lock": "attnpin.parity.lock",
 }
 

@@ -8,8 +8,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
+from operator import methodcaller
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -184,3 +185,138 @@ def fsdp_forward(unit: Any) -> Iterator[None]:
         yield
     finally:
         state._post_forward(unit, (), None)
+
+
+class Sharding(NamedTuple):
+    """How FSDP2 holds one parameter."""
+
+    unit: Any
+    is_outermost: bool
+    shape: torch.Size  # once gathered
+    dim: int
+    group: Any  # the process group that shares it out
+    replicas: Any  # under HSDP, the one that holds copies of this shard
+    device: torch.device
+    gathered: Callable[[], Any]  # what passes use in its place; None until the first
+
+
+def fsdp_shardings(model: Any) -> dict[Any, Sharding]:
+    """By the sharded parameter."""
+    found, units = {}, [m for m in model.modules() if hasattr(type(m), "unshard")]
+    for unit in units:
+        state = unit._get_fsdp_state()
+        held = vars(state).get("_fsdp_param_groups") or [state._fsdp_param_group]
+        for each in (each for group in held if group for each in group.fsdp_params):
+            found[each.sharded_param] = Sharding(
+                state,
+                unit is units[0],
+                each._orig_size,
+                each.fsdp_placement.dim,
+                getattr(each.mesh_info, "shard_process_group", None),
+                getattr(each.mesh_info, "replicate_process_group", None),
+                state._device,
+                partial(getattr, each, "_unsharded_param", None),
+            )
+    return found
+
+
+@contextmanager
+def fsdp_silenced(unit: Any) -> Iterator[None]:
+    """It makes up no zeros for parameters that have no gradient, and so reduces nothing."""
+    groups = vars(unit._get_fsdp_state()).get("_fsdp_param_groups", ())
+    eager = [group for group in groups if getattr(group, "reduce_scatter_unused_params", False)]
+    try:
+        for group in eager:
+            group.reduce_scatter_unused_params = False
+        yield
+    finally:
+        for group in eager:
+            group.reduce_scatter_unused_params = True
+
+
+def fsdp_abandon_pass(model: Any) -> None:
+    """After an error. torch 2.13 is the first that can."""
+    for module in model.modules():
+        if hasattr(type(module), "reset_iter_state") and module._get_fsdp_state()._is_root:
+            module.reset_iter_state()
+
+
+@contextmanager
+def ddp_silenced(wrapper: Any) -> Iterator[None]:
+    """Not even its first pass talks to the other ranks, which may make none."""
+    before, wrapper.require_forward_param_sync = wrapper.require_forward_param_sync, False
+    try:
+        with wrapper.no_sync():
+            yield
+    finally:
+        wrapper.require_forward_param_sync = before
+
+
+def running_ddp() -> Any:
+    """The wrapper whose forward pass this is, if any."""
+    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+def has_gradient_hooks(parameter: Any) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+class Route(NamedTuple):
+    """How a weight was made of a parameter."""
+
+    parameter: Tensor
+    node: Any  # that takes the parameter's gradient
+    steps: list[Callable[[Tensor], Tensor] | str]  # in order: views, "neg" and "exp"
+
+    @property
+    def computes(self) -> bool:
+        return not all(map(callable, self.steps))
+
+
+_SAME_VALUES = ("ToCopyBackward0", "AliasBackward0", "CloneBackward0", "_LocalPartBackward")
+_RESHAPES = ("View", "Squeeze", "Unsqueeze", "ReshapeAlias", "UnsafeView")
+
+
+def route_to_parameter(node: Any) -> Route | None:
+    """From a node of autograd's graph. None unless each of its elements comes of one of those."""
+    steps: list[Any] = []
+    while node is not None and (name := type(node).__name__) != "AccumulateGrad":
+        sources = [source for source, _ in node.next_functions if source is not None]
+        if len(sources) != 1:
+            return None
+        if name in ("NegBackward0", "ExpBackward0"):
+            steps.append(name[:3].lower())
+        elif name.partition("Backward")[0] in _RESHAPES:
+            steps.append(methodcaller("view", node._input_metadata[0].shape))
+        elif name == "TBackward0":
+            steps.append(Tensor.t)
+        elif name == "TransposeBackward0":
+            steps.append(
+                methodcaller("transpose", *map(_signed, (node._saved_dim0, node._saved_dim1)))
+            )
+        elif name == "PermuteBackward0":
+            steps.append(methodcaller("permute", list(map(_signed, node._saved_dims))))
+        elif name == "SliceBackward0" and node._saved_step == 1 and node._saved_start is not None:
+            dim, start = _signed(node._saved_dim), _signed(node._saved_start)
+            steps.append(methodcaller("narrow", dim, start, node._input_metadata[0].shape[dim]))
+        elif name not in _SAME_VALUES and ("exp" in steps or not _is_shift(node, sources[0])):
+            return None
+        node = sources[0]
+    return None if node is None else Route(node.variable, node, steps[::-1])
+
+
+def _is_shift(node: Any, source: Any) -> bool:
+    adds = type(node).__name__ == "AddBackward0" and node._saved_alpha == 1
+    return adds and node._input_metadata[0].shape == source._input_metadata[0].shape
+
+
+def _signed(saved: int) -> int:
+    return saved - 2**64 if saved >= 2**63 else saved
+
+
+def is_wanted(route: Route) -> bool:
+    """Whether the running backward pass adds to the parameter's `.grad`."""
+    try:
+        return torch._C._will_engine_execute_node(route.node)
+    except RuntimeError:  # `torch.autograd.grad` returns it instead
+        return False

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from attnpin.distributed.groups import Group
 
 Values = Mapping[str, Any]
+_TOLD = "_attnpin_told"  # on an error: the peers that know of it, and are not to be met again
 _SAME_CALLS = (
     'Ranks that differ only along "tp", "cp" or "ep" must make the same calls with the same '
     'arguments: deal out the data by mesh.get_local_rank("dp"). All must have one pin and adapter.'
@@ -44,7 +45,6 @@ class Peers:
         remedy: str = _SAME_CALLS,
     ) -> None:
         self.replica, self.sharers, self.device, self.remedy = replica, sharers, device, remedy
-        self.has_raised = False
 
     def __bool__(self) -> bool:
         return self.replica is not None or self.sharers is not None
@@ -71,8 +71,16 @@ class Peers:
         if alike and len({x[1] for x in everyone}) == 1 and not any(x[3] for x in everyone):
             return any(x[2] for x in everyone)
         said = None if error is None else f"{type(error).__name__}: {error}"
-        self._explain(_Report(distributed.get_rank(), in_words(own), in_words(common), said))
+        found = self._explain(
+            _Report(distributed.get_rank(), in_words(own), in_words(common), said)
+        )
+        vars(found or error).setdefault(_TOLD, []).append(self._groups())
+        if found is not None:
+            raise found
         return False
+
+    def _groups(self) -> list[Any]:
+        return [group and group.process_group for group in (self.replica, self.sharers)]
 
     @contextmanager
     def together(self, own: Values | None = None, common: Values | None = None) -> Iterator[None]:
@@ -80,7 +88,9 @@ class Peers:
         try:
             yield
         except Exception as error:
-            if not self.has_raised:
+            # The others are then in the middle of a pass, and end sooner if this rank does.
+            is_fatal = isinstance(error, torch.OutOfMemoryError)
+            if not is_fatal and self._groups() not in vars(error).get(_TOLD, ()):
                 self.meet(own, common, error=error)
             raise
         self.meet(own, common)
@@ -107,9 +117,8 @@ class Peers:
     def _announce(self, root: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         self.meet({"the tokens drawn": kwargs.get("input_ids")}, busy=True)
 
-    def _explain(self, mine: _Report) -> None:
-        """Returns only on a rank whose own error says it all."""
-        self.has_raised = True
+    def _explain(self, mine: _Report) -> ValueError | None:
+        """None on a rank whose own error says it all."""
         replicas: Any = mine
         for group in (self.replica, self.sharers):
             replicas = [replicas] if group is None else group.gather_objects(replicas)
@@ -122,9 +131,8 @@ class Peers:
         failed = next((x for x in everyone if x.error), None)
         if lines or failed is None:
             lines = lines or ["  some have stopped sampling, or are in another call"]
-            raise ValueError("\n".join([f"{who} disagree.", *lines, self.remedy]))
-        if mine.error is None:
-            raise ValueError(f"Rank {failed.rank} raised {failed.error}")
+            return ValueError("\n".join([f"{who} disagree.", *lines, self.remedy]))
+        return None if mine.error else ValueError(f"Rank {failed.rank} raised {failed.error}")
 
 
 def peers_of(model: nn.Module, synced: bool | None = None) -> Peers:
@@ -135,7 +143,7 @@ def peers_of(model: nn.Module, synced: bool | None = None) -> Peers:
         return Peers(None, None, torch.device("cpu"))
     from attnpin.distributed.groups import Group  # a build of torch may have no collectives
 
-    ranks = _ranks_of(model)
+    ranks = ranks_of(model)
     groups = (fsdp_group(module) for module in model.modules() if is_unit(module))
     shared = next(filter(None, groups), distributed.group.WORLD if synced else None)
     sharers = None if shared is None or synced is False else Group(shared)
@@ -146,7 +154,7 @@ def peers_of(model: nn.Module, synced: bool | None = None) -> Peers:
 @contextmanager
 def already_agreed(model: nn.Module) -> Iterator[None]:
     """A split model's passes don't compare their arguments again, which would wait for the host."""
-    ranks = _ranks_of(model)
+    ranks = ranks_of(model)
     if ranks is None:
         yield
         return
@@ -157,5 +165,5 @@ def already_agreed(model: nn.Module) -> Iterator[None]:
         ranks.agreed = before
 
 
-def _ranks_of(model: nn.Module) -> Any:
+def ranks_of(model: nn.Module) -> Any:
     return next((vars(m)[SPLIT_MARK] for m in model.modules() if SPLIT_MARK in vars(m)), None)

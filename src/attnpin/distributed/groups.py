@@ -3,10 +3,12 @@
 Each backward pass is the exact transpose of its forward pass, as if every rank's loss were a term
 of one sum. So a tensor that all ranks hold has a gradient that is a share on each, no model code
 needs to know where it meets a split tensor, and only `averaged` ever completes a gradient.
+Shares are added as floats, so `attnpin.accumulating` takes another way: see `Group.completing`.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
 
@@ -21,6 +23,8 @@ Sizes = Sequence[int]  # one for each rank
 class Group:
     """The ranks along one or more dimensions of a mesh."""
 
+    completes = False
+
     def __init__(self, process_group: Any) -> None:
         self.process_group = process_group
         self.size: int = process_group.size()
@@ -28,6 +32,19 @@ class Group:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
         return self
+
+    @contextmanager
+    def completing(self) -> Iterator[None]:
+        """Meanwhile, a tensor that all ranks hold has its complete gradient on each.
+
+        The backward pass then only moves values too. But whatever takes such a tensor into split
+        work must say so: by `own`, by `picked_from`, or as `tensor.completing_input` does.
+        """
+        try:
+            self.completes = True
+            yield
+        finally:
+            self.completes = False
 
     def chunks(self, total: int) -> list[int]:
         """As DTensor deals out a dimension: the last ranks may get less, or nothing."""
@@ -41,7 +58,13 @@ class Group:
         return sum(sizes[: self.rank])
 
     def own(self, x: Tensor, dim: int, sizes: Sizes) -> Tensor:
+        if self.completes and x.requires_grad:
+            return _Own.apply(x, self, dim, sizes)
         return x.narrow(dim, self.start(sizes), sizes[self.rank])
+
+    def picked_from(self, x: Tensor) -> Tensor:
+        """`x`, of which each value is about to be used by one rank alone."""
+        return _PickedFrom.apply(x, self) if self.completes else x
 
     def gather(self, x: Tensor, dim: int, sizes: Sizes, last: bool = False) -> Tensor:
         """Every rank's `x`, joined along `dim`.
@@ -115,11 +138,35 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         group, dim, sizes, last = ctx.settings
+        if group.completes:
+            return group.own(grad, dim, sizes), None, None, None, None
         if last:
             return group.own(grad, dim, sizes) * group.size, None, None, None, None
         # A reduce-scatter whose order of addition is ours, and not the library's.
         shares = group.exchange(grad[None], (dim + 1, sizes), (0, [1] * group.size))
         return shares.sum(0), None, None, None, None
+
+
+class _Own(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group, dim: int, sizes: Sizes) -> Tensor:
+        ctx.group, ctx.settings = group, (dim, sizes)
+        return x.narrow(dim, group.start(sizes), sizes[group.rank])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.group.gather(grad, *ctx.settings), None, None, None
+
+
+class _PickedFrom(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.group.overlay(grad), None
 
 
 class _AllToAll(torch.autograd.Function):
@@ -143,7 +190,7 @@ class _Overlay(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return summed(grad, [ctx.group]), None
+        return grad if ctx.group.completes else summed(grad, [ctx.group]), None
 
 
 class _Averaged(torch.autograd.Function):

@@ -51,11 +51,15 @@ class Call:
             self.kwargs[self.names[0]] = value
 
 
-def around(module: nn.Module, steps: Callable[[Call], Steps]) -> None:
-    """Steps that are added later run inside those added earlier, and all inside FSDP2's hooks."""
+def around(module: nn.Module, steps: Callable[[Call], Steps]) -> Callable[[], object]:
+    """Steps that are added later run inside those added earlier, and all inside FSDP2's hooks.
+
+    Returns what removes them.
+    """
     hooks = _Hooks(steps, parameter_names(module))
-    module.register_forward_pre_hook(hooks.before, with_kwargs=True)
-    module.register_forward_hook(hooks.after, prepend=True, always_call=True)
+    before = module.register_forward_pre_hook(hooks.before, with_kwargs=True)
+    after = module.register_forward_hook(hooks.after, prepend=True, always_call=True)
+    return lambda: (before.remove(), after.remove())
 
 
 def parameter_names(module: nn.Module) -> tuple[str, ...]:

@@ -35,6 +35,11 @@ class Ranks:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Ranks":
         return self
 
+    @property
+    def completes(self) -> bool:
+        """See `Group.completing`."""
+        return (self.experts or self.cp).completes  # type: ignore[union-attr]
+
     def _group(self, wanted: Collection[str]) -> Group | None:
         names = tuple(name for name in self.names if name in wanted)
         if not names:

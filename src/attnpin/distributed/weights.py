@@ -74,15 +74,17 @@ def copies_agree(model: nn.Module, ranks: Ranks) -> bool:
     for parameter in model.parameters():
         if isinstance(parameter, DTensor):
             total = own_checksum(parameter)
-            for name in sums.keys() - _split_over(parameter):
+            for name in sums.keys() - split_over(parameter):
                 sums[name] = sums[name] * 3 + total
     found = [group.gather(sums[name], 0, [1] * group.size) for name, group in ranks.along.items()]
     return all(len(totals.unique()) == 1 for totals in found)
 
 
-def _split_over(parameter: Any) -> list[str]:
+def split_over(parameter: Any) -> list[str]:
+    if not isinstance(parameter, DTensor):
+        return []
     names = parameter.device_mesh.mesh_dim_names or ()
-    return [name for name, p in zip(names, parameter.placements, strict=True) if p.is_shard()]
+    return [name for name, p in zip(names, parameter.placements, strict=False) if p.is_shard()]
 
 
 def reads_parameters(module: nn.Module) -> bool:
@@ -102,7 +104,7 @@ def local_parameters(
         (holder._parameters, name, parameter)
         for holder in _within_reach(module)
         for name, parameter in holder._parameters.items()
-        if _is_ours(parameter, ranks) and (holder is module or not _split_over(parameter))
+        if _is_ours(parameter, ranks) and (holder is module or not split_over(parameter))
     ]
     needed = list(module.parameters()) if bucket else [parameter for *_, parameter in swapped]
     outer = ranks.local
@@ -131,11 +133,13 @@ def _within_reach(module: nn.Module) -> list[nn.Module]:
 
 def _localized(parameters: list[Any], ranks: Ranks, last: bool) -> dict[int, Tensor]:
     """Each of a replica's ranks computes the whole loss, so each one's gradient counts a share."""
+    if ranks.completes:
+        return {id(parameter): _LocalPart.apply(parameter) for parameter in parameters}
     local = {id(parameter): parameter.to_local() for parameter in parameters}
     buckets: dict[Any, dict[int, None]] = {}
     for parameter in parameters if torch.is_grad_enabled() else ():
         if parameter.requires_grad:
-            buckets.setdefault((*_split_over(parameter), parameter.dtype), {})[id(parameter)] = None
+            buckets.setdefault((*split_over(parameter), parameter.dtype), {})[id(parameter)] = None
     for (*over, _), keys in buckets.items():
         copies = [] if last else [group for name, group in ranks.along.items() if name not in over]
         count = math.prod(group.size for group in (*copies, *(ranks.along[name] for name in over)))
@@ -144,3 +148,18 @@ def _localized(parameters: list[Any], ranks: Ranks, last: bool) -> dict[int, Ten
             shares = averaged([local[key] for key in joined], copies, count)
             local.update(zip(joined, shares, strict=True))
     return local
+
+
+class _LocalPart(torch.autograd.Function):
+    """`to_local`, which in torch 2.11 makes zeros of a gradient of None."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: DTensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.parameter = parameter
+        return parameter.to_local().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
+        # The block refuses any that arrives, whatever its values.
+        return None if grad is None else torch.zeros_like(ctx.parameter)

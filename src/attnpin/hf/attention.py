@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from attnpin.compat.torch import DisableTorchFunction
 from attnpin.dispatch.api import attention
 from attnpin.dispatch.environment import Resolved
+from attnpin.hf import sinks
 from attnpin.hf.documents import Documents, Packing
 from attnpin.hf.keywords import check_keywords, unknown_keyword
 from attnpin.hf.layers import Temperature
@@ -19,6 +20,7 @@ from attnpin.hf.masks import Visibility, visibility
 from attnpin.invariance.forwards import forward_of
 from attnpin.invariance.refusals import dropout_refusal
 from attnpin.ops.devices import autocast_dtype
+from attnpin.ops.sums import OPEN
 from attnpin.padding import pad, take_rows
 from attnpin.records.errors import BackendError, InvarianceError
 
@@ -108,7 +110,7 @@ def _by_rule(
         key_mask = key_mask.to(q.device)
     if kv_lens is not None:
         kv_lens = kv_lens.to(q.device)
-    return attention(
+    return (sinks.attention if OPEN else attention)(
         q,
         k,
         v,
@@ -126,7 +128,7 @@ def _packed(
     def rows(x: Tensor, indices_T: Tensor | None) -> Tensor:
         return x.flatten(0, 1) if indices_T is None else take_rows(x, indices_T.to(x.device))
 
-    out = attention(
+    out = (sinks.attention if OPEN else attention)(
         rows(q, queries.indices_T),
         rows(k, keys.indices_T),
         rows(v, keys.indices_T),
@@ -162,7 +164,7 @@ def _by_mask(
         mask = mask & (
             packed.ids_BS[:, None, -q.shape[1] :, None] == packed.ids_BS[:, None, None, :]
         )
-    return attention(q, k, v, mask=mask.bool(), **options)
+    return (sinks.attention if OPEN else attention)(q, k, v, mask=mask.bool(), **options)
 
 
 def _selected(module: nn.Module, mask: Any, indices_BQN: Tensor) -> Tensor:

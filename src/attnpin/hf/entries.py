@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from attnpin.compat.torch import DisableTorchFunction, innermost_mode, without_innermost_mode
 from attnpin.compat.transformers import GENERATION_POSITIONS, has_fused_head, renamed
 from attnpin.dispatch.environment import warn_once
-from attnpin.hf import audits, inputs, layers, stamps
+from attnpin.hf import audits, inputs, layers, runs, stamps
 from attnpin.hf.arguments import cache_in
 from attnpin.hf.layout import KEYWORD, PLAIN, open_pass
 from attnpin.hf.masks import DenseMaskNeeded, Visibility
@@ -23,6 +23,7 @@ from attnpin.invariance.mode import InvariantMode
 from attnpin.invariance.own_code import OwnCode
 from attnpin.invariance.state import Entry
 from attnpin.kernels.context import fixed_indices
+from attnpin.ops.sums import OPEN
 
 if TYPE_CHECKING:
     from attnpin.hf.state import ModelPin
@@ -137,7 +138,10 @@ class ModelEntry(Entry):
             open_pass.reading = outer if reading is None and traits.reads_tokens else reading
             open_pass.layout = layout if layout.matters and traits.makes_masks else None
             try:
-                output = self._guarded(args, kwargs)
+                if OPEN:
+                    output = runs.in_runs(self.module, reading, self._guarded, args, kwargs)
+                else:
+                    output = self._guarded(args, kwargs)
             finally:
                 open_pass.reading, open_pass.layout = outer, sent
         if reading is not None and not is_compiling():

@@ -12,9 +12,12 @@ from transformers.integrations.moe import ExpertsInterface
 from attnpin.compat import transformers as internals
 from attnpin.compat.torch import DisableTorchFunction
 from attnpin.hf import fusion
+from attnpin.kernels.context import context
 from attnpin.ops import routing
 from attnpin.ops.products import grouped_matmul
+from attnpin.ops.sums import OPEN
 from attnpin.ops.tables import embedding
+from attnpin.records.threads import Setting
 
 NAME = "attnpin"
 
@@ -30,6 +33,17 @@ def mix_experts(experts: Any, hidden_TD: Tensor, chosen_TC: Tensor, weights_TC: 
     with DisableTorchFunction():
         places_TC, ends_X = routing.sort_choices(chosen_TC, experts.down_proj.shape[0])
         rows = routing.spread(hidden_TD, places_TC)
+        tokens = context.rows.sorted_by(places_TC) if OPEN and context.rows else None
+    if OPEN:
+        with Setting(context, rows=tokens):
+            rows = _run_experts(experts, rows, ends_X)
+    else:
+        rows = _run_experts(experts, rows, ends_X)
+    with DisableTorchFunction():
+        return routing.combine(rows, places_TC, weights_TC, hidden_TD.dtype)
+
+
+def _run_experts(experts: Any, rows: Tensor, ends_X: Tensor) -> Tensor:
     has_norm = getattr(experts, "has_post_expert_norm", False)
     expert_R: Any = None
     if experts.has_bias or has_norm:
@@ -40,10 +54,7 @@ def mix_experts(experts: Any, hidden_TD: Tensor, chosen_TC: Tensor, weights_TC: 
     else:
         rows = experts.act_fn(_project(experts, "up_proj", rows, expert_R, ends_X))
     rows = _project(experts, "down_proj", rows, expert_R, ends_X)
-    if has_norm:
-        rows = internals.apply_post_expert_norm(experts, rows, expert_R)
-    with DisableTorchFunction():
-        return routing.combine(rows, places_TC, weights_TC, hidden_TD.dtype)
+    return internals.apply_post_expert_norm(experts, rows, expert_R) if has_norm else rows
 
 
 def add_choices(rows_TCD: Tensor, weights_TC: Tensor) -> Tensor:

@@ -186,10 +186,17 @@ class _WatchedCheckpoint:
     def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not is_compiling():
             function = with_same_adapters(self.guard.module, self.guard.label, function)
+            if context.rows is not None:
+                function = partial(_on_rows, context.rows, function)
         return self.checkpoint(partial(self._run, function), *args, **kwargs)
 
     def _run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return self.guard.watch(function, args, kwargs)
+
+
+def _on_rows(rows: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with Setting(context, rows=rows):
+        return function(*args, **kwargs)
 
 
 def with_same_adapters(

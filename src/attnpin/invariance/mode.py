@@ -23,6 +23,7 @@ from attnpin.invariance.operators import (
 )
 from attnpin.invariance.recomputation import Reopens, follow_checkpoints, passed_on
 from attnpin.invariance.refusals import FLOATS, WITHOUT_GUARANTEE, Refusal
+from attnpin.ops.sums import OPEN, broadcast
 from attnpin.ops.tables import LOOK_UPS, look_up_for
 
 _MODES = (__name__, "attnpin.invariance.own_code")
@@ -64,6 +65,10 @@ class InvariantMode(TorchFunctionMode, Reopens):
             return traceable(func, name)(*passed_on(self, name, args), **kwargs)
         is_complex = args and isinstance(args[0], Tensor) and args[0].dtype.is_complex
         sound = name in SOUND_IN_EAGER and not is_complex
+        if OPEN and sound and len(args) == 2:
+            follow_checkpoints()
+            with DisableTorchFunction():
+                args = broadcast(*args), broadcast(*args[::-1])
         if sound and not kwargs and not is_compiling():
             return func(*args, **kwargs)
         if is_compiling():

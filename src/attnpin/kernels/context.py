@@ -9,6 +9,7 @@ class _Context(PerThread):
     kernels: str | None = None  # the set that a pin chose in place of the device's default
     indices: dict[Any, Any] | None = None  # see `fixed_indices`
     core: Any = None  # stands in for the CPU core while a replay is recorded
+    rows: Any = None  # inside `attnpin.accumulating`, the tokens of this part of the pass
     watched = False  # by `graphs.capture`
 
 

@@ -78,7 +78,7 @@ def operator(
     def forward(ctx: Any, *inputs: Any) -> Any:
         output = kernel(*inputs)
         save(ctx, inputs, output)
-        ctx.kernels = context.kernels
+        ctx.kernels, ctx.rows = context.kernels, context.rows
         return output
 
     def backward_on_same_kernels(ctx: Any, *grads: Tensor) -> Any:

@@ -9,12 +9,17 @@ A fused kernel also rounds wherever the separate operators that it stands for wo
 the same bits with it as without.
 """
 
+from collections.abc import Sequence
 from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
 Activation = Literal["silu", "sigmoid", "gelu", "gelu_tanh", "softplus"]
+
+# Gradients are added as int64 multiples of STEP. Any two that are below LIMIT can be added.
+STEP, LIMIT = 2.0**-46, 2.0**16
+RUN = 256  # the most tokens whose products are added as floats first
 
 
 def heads_inside(like: Tensor, dtype: torch.dtype) -> Tensor:
@@ -59,6 +64,34 @@ class Primitives(Protocol):
 
     def grouped_outer(self, a_MK: Tensor, b_MN: Tensor, ends_X: Tensor) -> Tensor:
         """`a[rows].T @ b[rows]` for each group's rows, `[X, K, N]`: `grouped_matmul`'s gradient."""
+
+    def new_sums(self, like: Tensor, shape: Sequence[int]) -> Tensor:
+        """int64 zeros."""
+
+    def add_products(
+        self,
+        sums_XMN: Tensor,
+        spoiled: Tensor,
+        a_RM: Tensor,
+        b_RN: Tensor,
+        places_R: Tensor,
+        ends_X: Tensor,
+    ) -> None:
+        """`sums[x] += round(a[run].T @ b[run] / STEP)` for each run of group x's rows.
+
+        A run is neighbouring rows with one `places // RUN`. `sums` is contiguous. `spoiled`, one
+        int32, is set if a term or a sum reaches `LIMIT`, or isn't finite.
+        """
+
+    def add_rows(
+        self,
+        sums_XN: Tensor,
+        spoiled: Tensor,
+        terms_RN: Tensor,
+        factors_RN: Tensor | None,
+        targets_R: Tensor | None,
+    ) -> None:
+        """The same for `sums[targets[r]] += round(terms[r] * factors[r] / STEP)`, or `sums[0]`."""
 
     def row_sum(self, x_RN: Tensor) -> Tensor:
         """`[R]`, float32."""

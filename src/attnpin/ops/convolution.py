@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnpin.kernels.operator import operator
 from attnpin.kernels.recurrent import Convolution, Division
-from attnpin.ops import devices, sequences
+from attnpin.ops import devices, sequences, sums
 from attnpin.ops.sequences import DIVISION_SCHEMA, State, check_shape
 
 # The kernels hold a whole window in cache, or in registers.
@@ -89,13 +89,42 @@ def _backward(ctx: Any, dout: Tensor | None, dfinal: Tensor | None) -> tuple[Ten
     dout = torch.zeros_like(given.x) if dout is None else dout
     dfinal = dfinal if ctx.with_final else None
     dx, dweight_WC, dbias, dinitial = _convolution_backward(dout, dfinal, *flat)
+    diverted = getattr(ctx, "rows", None) is not None and dfinal is None
+    for_weight, for_bias = _add_to_sums(ctx, given, dout) if diverted else (True, True)
     return (
         dx,
-        dweight_WC.t().to(given.weight_CW.dtype),
-        None if given.bias is None else dbias.to(given.bias.dtype),
+        dweight_WC.t().to(given.weight_CW.dtype) if for_weight else None,
+        dbias.to(given.bias.dtype) if for_bias and given.bias is not None else None,
         None if given.initial is None else dinitial,
         *(None,) * 6,
     )
+
+
+def _add_to_sums(ctx: Any, given: _Inputs, dout: Tensor) -> tuple[bool, bool]:
+    """Each token's share. Returns whether the weight and the bias still need their gradients."""
+    weight, bias = (
+        sums.for_rows(ctx, index, dout.shape[:2], as_it_is=True) if needed else None
+        for index, needed in enumerate(ctx.needs_input_grad[1:3], 1)
+    )
+    if weight is None and bias is None:
+        return True, True
+    plain = given._replace(x=given.x.float(), silu=False)
+    plain = plain._replace(initial=None if given.initial is None else given.initial.float())
+    dsum_BSC = dout.float()
+    if given.silu:
+        dsum_BSC = devices.primitives(dout).activation_gradient(
+            _forward(*plain)[0], dsum_BSC, "silu"
+        )
+    dsum_BSC = given.division.without_padding(dsum_BSC)
+    if bias is not None:
+        bias.add_rows(dsum_BSC)
+    channels, width = given.weight_CW.shape
+    if weight is not None and weight.sums is not None:
+        # A weight of one 1 picks the input that this column meets, past padding and boundaries.
+        for column, picks_W in enumerate(torch.eye(width, device=dout.device)):
+            met_BSC, _ = _forward(*plain._replace(weight_CW=picks_W.repeat(channels, 1), bias=None))
+            weight._replace(sums=weight.sums[:, column]).add_rows(dsum_BSC, met_BSC)
+    return weight is None, bias is None
 
 
 _convolution = operator(

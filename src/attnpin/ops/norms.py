@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnpin.kernels.operator import operator
 from attnpin.kernels.primitives import new_norm_gradients
-from attnpin.ops import devices
+from attnpin.ops import devices, sums
 from attnpin.ops.products import column_sum
 from attnpin.ops.reductions import row_sum
 
@@ -58,6 +58,15 @@ def _gradients(
     ctx: Any, grad: Tensor, carried: Tensor | None, for_weight: bool, for_bias: bool
 ) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
+    if getattr(ctx, "rows", None) is not None:
+        first = 1 if carried is None else 2  # among the operator's tensors
+        if for_weight and (target := sums.for_rows(ctx, first, x.shape[:-1])):
+            eps, center, _ = ctx.settings
+            target.add_rows(grad, _norm(x, None, None, eps, center, 0.0, torch.float32))
+            for_weight = False
+        if for_bias and (target := sums.for_rows(ctx, -1, x.shape[:-1])):
+            target.add_rows(grad)
+            for_bias = False
     dtypes = weight.dtype if for_weight else None, ctx.bias_dtype if for_bias else None
     gradients: Any = _composed_gradients if torch.is_grad_enabled() else _fused_gradients
     dx, dweight, dbias = gradients(x, grad, carried, weight, *ctx.settings, *dtypes)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnpin.kernels.operator import operator
-from attnpin.ops import devices
+from attnpin.ops import devices, sums
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -30,6 +30,8 @@ def for_each_token(weight_N: Tensor, like: Tensor) -> Tensor:
     """`weight.expand_as(like)`, whose gradient threads don't change."""
     if not (torch.is_grad_enabled() and weight_N.requires_grad):
         return weight_N
+    if sums.OPEN:
+        return sums.broadcast(weight_N, like)
     return _repeat(weight_N, math.prod(like.shape[:-1])).view(like.shape)
 
 
@@ -44,7 +46,7 @@ def _is_for_cublas(x: Tensor) -> bool:
     return x.is_cuda and x.dtype != torch.float32
 
 
-def _weight_gradient(grad_RN: Tensor, x_RK: Tensor) -> Tensor:
+def weight_gradient(grad_RN: Tensor, x_RK: Tensor) -> Tensor:
     """A sum over the batch need only repeat, which cuBLAS's does, and it may split a long one.
 
     The input's gradient stays ours, so that a row's does not depend on the other rows.
@@ -56,11 +58,18 @@ def _weight_gradient(grad_RN: Tensor, x_RK: Tensor) -> Tensor:
 
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight_NK = ctx.saved_tensors
-    needs = ctx.needs_input_grad
+    needs = [*ctx.needs_input_grad, False]
+    if getattr(ctx, "rows", None) is not None:
+        if needs[1] and (target := sums.for_products(ctx, 1, grad.shape[:-1])):
+            target.add_products(_as_rows(grad), _as_rows(x))
+            needs[1] = False
+        if needs[2] and (target := sums.for_rows(ctx, 2, grad.shape[:-1])):
+            target.add_rows(grad)
+            needs[2] = False
     return (
         _linear(grad, weight_NK.t(), None) if needs[0] else None,
-        _weight_gradient(_as_rows(grad), _as_rows(x)) if needs[1] else None,
-        column_sum(grad) if len(needs) > 2 and needs[2] else None,
+        weight_gradient(_as_rows(grad), _as_rows(x)) if needs[1] else None,
+        column_sum(grad) if needs[2] else None,
     )
 
 
@@ -74,9 +83,13 @@ def _batched_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def _grouped_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     a, b, ends = ctx.saved_tensors
+    for_weight = ctx.needs_input_grad[1]
+    if for_weight and (target := sums.for_products(ctx, 1, a.shape[:1])):
+        target.add_products(a, grad, ends)
+        for_weight = False
     return (
         _grouped(grad, b.mT, ends) if ctx.needs_input_grad[0] else None,
-        _grouped_outer(a, grad, ends) if ctx.needs_input_grad[1] else None,
+        _grouped_outer(a, grad, ends) if for_weight else None,
         None,
     )
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from attnpin.kernels.operator import operator
 from attnpin.kernels.recurrent import Division, Scan, Scans, record_width, takes_chunks
-from attnpin.ops import devices, sequences
+from attnpin.ops import devices, sequences, sums
 from attnpin.ops.activations import activation
 from attnpin.ops.products import column_sum, for_each_token
 from attnpin.ops.reductions import row_sum
@@ -128,8 +128,11 @@ def _backward(ctx: Any, dout: Tensor | None, dfinal: Tensor | None) -> tuple[Ten
     *gradients, dinitial = _scan_backward(dout, dfinal if ctx.with_final else None, *flat)
     dskip = None
     if given.skip is not None and needed.skip:
-        shares_BSH = row_sum(dout.float() * given.v.float())
-        dskip = column_sum(given.division.without_padding(shares_BSH))
+        shares_BSH = given.division.without_padding(row_sum(dout.float() * given.v.float()))
+        if target := sums.for_rows(ctx, 5, shares_BSH.shape[:2]):
+            target.add_rows(shares_BSH)
+        else:
+            dskip = column_sum(shares_BSH)
     return *gradients, dskip, None if given.initial is None else dinitial, *(None,) * 8
 
 

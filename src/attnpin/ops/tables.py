@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from attnpin.kernels.context import context
 from attnpin.kernels.operator import operator
-from attnpin.ops import devices
+from attnpin.ops import devices, sums
 
 # On CUDA, torch adds with atomics if a table has fewer than four rows for each multiprocessor.
 # Inductor does for any table.
@@ -33,8 +34,16 @@ def _sum_by_row(grad: Tensor, indices: Tensor, rows: int, padding_idx: int) -> T
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     table, indices, ctx.padding_idx = inputs
-    ctx.rows = table.shape[0]
+    ctx.length = table.shape[0]
     ctx.save_for_backward(indices)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (indices,) = ctx.saved_tensors
+    if (target := sums.for_rows(ctx, 0, indices.shape, as_it_is=True)) is None:
+        return _gradient(grad, indices, ctx.length, ctx.padding_idx), None, None
+    target.add_rows(grad.masked_fill((indices == ctx.padding_idx)[..., None], 0), None, indices)
+    return None, None, None
 
 
 _gradient = operator(
@@ -48,7 +57,7 @@ _look_up = operator(
     lambda table, indices, padding_idx: functional.embedding(indices, table).detach(),
     lambda table, indices, padding_idx: table.new_empty((*indices.shape, table.shape[1])),
     _save,
-    lambda ctx, grad: (_gradient(grad, *ctx.saved_tensors, ctx.rows, ctx.padding_idx), None, None),
+    _backward,
 )
 
 
@@ -68,9 +77,13 @@ def embedding(
     """As `torch.nn.functional.embedding`, which it leaves the rarer options to."""
     usual = max_norm is None and not scale_grad_by_freq and not sparse
     plain = type(weight) in (Tensor, torch.nn.Parameter) and weight.ndim == 2
-    if not (_has_atomics(weight) and _is_trained(weight) and usual and plain):
+    if not ((sums.OPEN or _has_atomics(weight)) and _is_trained(weight) and usual and plain):
         options = (padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
         return functional.embedding(input, weight, *options)
+    rows = context.rows
+    if rows is not None and input.shape == (1, *rows.places.shape[1:]):
+        # Positions that the batch shares, whose gradients would be added as floats.
+        input = input.expand(rows.places.shape) if input.ndim == 2 else input
     return _look_up(weight, input, -1 if padding_idx is None else padding_idx % weight.shape[0])
 
 

@@ -7,9 +7,9 @@ too, and runs on all of them. The rest can't, or decoding wouldn't work.
 
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -21,10 +21,16 @@ from attnpin.compat import transformers as internals
 from attnpin.compat.torch import DisableTorchFunction
 from attnpin.compat.transformers import attention_name
 from attnpin.dispatch.environment import warn_once
-from attnpin.distributed.groups import Group, Sizes
+from attnpin.distributed.groups import Group, Sizes, owners
 from attnpin.distributed.hooks import Call, Steps, parameter_names
+from attnpin.distributed.marks import TOKENS
 from attnpin.hf.layout import KEYWORD, PLAIN
 from attnpin.hf.parallel.plans import Plan, decoder_layers, is_attention
+from attnpin.kernels.context import context as this_pass
+from attnpin.kernels.primitives import RUN
+from attnpin.ops.devices import autocast_dtype
+from attnpin.ops.runs import Rows
+from attnpin.records.threads import Setting
 
 _NAME = "attnpin_exchange"
 _TOKENS = "attnpin_tokens"  # the keyword that tells each layer how a pass is split
@@ -39,14 +45,39 @@ class _Context:
     group: Group
     tokens: Sizes | None = None  # while a layer of a split pass runs
     in_pass: bool = False  # whether the decoder of a split pass is running
+    rows: Rows | None = None  # of all the tokens, inside `attnpin.accumulating`
 
     @contextmanager
-    def split_as(self, tokens: Sizes | None) -> Iterator[None]:
-        before, self.tokens = self.tokens, tokens
+    def split_as(self, tokens: Sizes | None, rows: Rows | None) -> Iterator[None]:
+        before, self.tokens, self.rows = (self.tokens, self.rows), tokens, rows
         try:
-            yield
+            with Setting(this_pass, rows=_own_rows(rows, self.group, tokens)):
+                yield
         finally:
-            self.tokens = before
+            self.tokens, self.rows = before
+
+
+def _own_rows(rows: Rows | None, group: Group, tokens: Sizes | None) -> Rows | None:
+    """A run is added by the rank that has its first token."""
+    if rows is None or tokens is None:
+        return rows
+    if not group.completes:
+        raise ValueError("attnpin.accumulating wasn't told of this model's split tokens.")
+    runs_BS = rows.places // RUN
+    holders_BS = owners(tokens, torch.arange(sum(tokens)).to(runs_BS)).expand_as(runs_BS)
+    adders_U = runs_BS.new_full((2 * runs_BS.numel() + 2,), group.size)
+    adders_U.scatter_reduce_(0, runs_BS.flatten(), holders_BS.flatten(), "amin")
+    own = rows.only(group.own(rows.places, 1, tokens))
+    return replace(own, exchange=partial(_to_adders, group, adders_U))
+
+
+def _to_adders(
+    group: Group, adders_U: Tensor, places_R: Tensor, tensors: Sequence[Tensor]
+) -> list[Tensor]:
+    adders_R, order_R = adders_U[places_R // RUN].sort(stable=True)
+    sent_N, one_each = adders_R.bincount(minlength=group.size), [1] * group.size
+    sent, received = torch.stack([sent_N, group.all_to_all(sent_N, one_each, one_each)]).tolist()
+    return [group.all_to_all(x[order_R], sent, received) for x in tensors]
 
 
 def split_tokens(plan: Plan, root: Any, group: Group) -> None:
@@ -61,6 +92,7 @@ def split_tokens(plan: Plan, root: Any, group: Group) -> None:
             raise _refusal(module, "keeps a cache outside the decoder's layers")
     AttentionInterface.register(_NAME, _exchanging)
     context = _Context(group)
+    plan.settings.append((decoder, TOKENS, group))
     plan.add(decoder, partial(_decoder, context))
     for layer in layers:
         plan.add(layer, partial(_layer, context, layer is layers[-1]))
@@ -162,7 +194,8 @@ def _layer(context: _Context, is_last: bool, call: Call) -> Steps:
             call["per_layer_input"] = group.own(call["per_layer_input"], 1, tokens)
         if call.input.shape[1] != tokens[group.rank] or call.input.ndim != 3:
             raise _refusal(call.module, "doesn't take [batch, tokens, width] hidden states")
-    with internals.also_when_recomputed(call.module, partial(context.split_as, tokens)):
+    scope = partial(context.split_as, tokens, this_pass.rows)
+    with internals.also_when_recomputed(call.module, scope):
         yield
     if tokens is not None and is_last:
         call.output = _with_first(call.output, lambda x: group.gather(x, 1, tokens))
@@ -179,7 +212,8 @@ def _on_all_tokens(context: _Context, call: Call) -> Steps:
         for name, x in call.arguments().items():
             if isinstance(x, Tensor) and x.ndim == 3 and x.shape[:2] == shape[:2]:
                 call[name] = group.gather(x, 1, tokens)
-    yield
+    with Setting(this_pass, rows=this_pass.rows if tokens is None else context.rows):
+        yield
     if tokens is not None:
         call.output = _with_first(call.output, lambda x: group.own(x, 1, tokens).clone())
 
@@ -257,6 +291,8 @@ def _exchanging(
         raise _refusal(module, "biases each pair of tokens")
     with DisableTorchFunction():
         heads, sharing = group.balanced(q.shape[1]), q.shape[1] // k.shape[1]
+        if group.completes:  # a key's gradient is one chain over all its query heads
+            heads = [count * sharing for count in group.balanced(k.shape[1])]
         # A key head whose queries fall on two ranks goes to both.
         kept = math.gcd(sharing, *heads)
         if kept < sharing:
@@ -264,10 +300,14 @@ def _exchanging(
         q = group.exchange(q, (1, heads), (2, tokens))
         k, v = (group.exchange(x, (1, [n // kept for n in heads]), (2, tokens)) for x in (k, v))
         if extras.get("s_aux") is not None:
-            extras["s_aux"] = group.own(extras["s_aux"], 0, heads)
+            extras["s_aux"] = extras["s_aux"].narrow(0, group.start(heads), heads[group.rank])
         if isinstance(attention_mask, Tensor) and attention_mask.shape[1] > 1:
             attention_mask = group.own(attention_mask, 1, heads)
         extras.update({name: value for name, value in exchange.whole.items() if name in extras})
-        out_BSHD, _ = exchange.attend(module, q, k, v, attention_mask, **extras)
+        if heads[group.rank]:
+            out_BSHD, _ = exchange.attend(module, q, k, v, attention_mask, **extras)
+        else:  # empty, but the others wait for this rank's backward pass
+            dtype = autocast_dtype(q) or q.dtype
+            out_BSHD = (v + q.sum() + k.sum()).transpose(1, 2).to(dtype)
         exchange.done = True
         return group.exchange(out_BSHD, (1, tokens), (2, heads)), None

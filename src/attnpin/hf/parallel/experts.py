@@ -17,6 +17,9 @@ from attnpin.distributed.groups import Group, Sizes, owners
 from attnpin.distributed.hooks import Call, Steps
 from attnpin.hf import experts
 from attnpin.hf.parallel.plans import Plan
+from attnpin.kernels.context import context
+from attnpin.ops import routing
+from attnpin.records.threads import Setting
 
 Mixing = Generator[None, None, Tensor]
 
@@ -67,7 +70,11 @@ def _running_own_blocks(group: Group, held: Sizes, call: Call) -> Steps:
 def _running_own_experts(group: Group, held: Sizes, call: Call) -> Steps:
     hidden_TD, chosen_TC, weights_TC = (call[name] for name in call.names[:3])
     # Copy, then select: taking a row twice would add its gradients in no fixed order.
-    rows_RD = hidden_TD[:, None].expand(-1, chosen_TC.shape[1], -1).flatten(0, 1)
+    if group.completes:  # which adds them as one process does
+        places_TC = torch.arange(chosen_TC.numel(), device=chosen_TC.device).view(chosen_TC.shape)
+        rows_RD = group.picked_from(routing.spread(hidden_TD, places_TC))
+    else:
+        rows_RD = hidden_TD[:, None].expand(-1, chosen_TC.shape[1], -1).flatten(0, 1)
     holder_TC, expert_R = owners(held, chosen_TC), chosen_TC.flatten() - group.start(held)
     few = len(hidden_TD) <= _FEW_TOKENS or is_tracing(hidden_TD)
     mix = _in_fixed_shapes if few and not torch.is_grad_enabled() else _by_exchange
@@ -120,7 +127,10 @@ def _by_exchange(
     counts_N = torch.stack([part.sum() for part in is_mine_TC.split(owned)])
     sent, received = torch.stack([counts_N, (source_R == ranks_N[:, None]).sum(1)]).tolist()
     mine_R = is_mine_TC.flatten().nonzero_static(size=sum(sent))[:, 0]
-    out_RD = yield from run(rows_RD.index_select(0, mine_R), expert_R[mine_R])
+    tokens = context.rows and context.rows.matching(holder_TC.shape[:1])
+    tokens = tokens and tokens.only(tokens.places.flatten()[mine_R // holder_TC.shape[1]])
+    with Setting(context, rows=tokens):
+        out_RD = yield from run(rows_RD.index_select(0, mine_R), expert_R[mine_R])
 
     out_RD = group.all_to_all(out_RD, sent, received)
     out_RD = out_RD.index_select(0, source_R.argsort(stable=True).argsort())

@@ -44,7 +44,7 @@ class Passes:
             self._check_weights()
         groups = list(self.ranks.along.values())
         assert self.ranks.replica is not None
-        for name, value in arguments.items():
+        for name, value in () if self.ranks.completes else arguments.items():
             if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
                 (call[name],) = averaged([value], groups, self.ranks.replica.size)
         self.inside = True

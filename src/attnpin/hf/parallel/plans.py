@@ -16,7 +16,7 @@ class Plan:
         self.config = root.config.get_text_config()
         self.parts: Parts = {}
         self.steps: list[tuple[nn.Module, Callable[[Call], Steps]]] = []
-        self.settings: list[tuple[nn.Module, str, int]] = []  # counts that now mean one rank's
+        self.settings: list[tuple[nn.Module, str, Any]] = []  # such as counts, now one rank's
         self.heads: dict[nn.Module, int] = {}  # on one rank, for attention layers that are split
 
     def add(self, module: nn.Module, steps: Callable[[Call], Steps]) -> None:

@@ -14,15 +14,17 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from attnpin.distributed import tensor
+from attnpin.distributed import marks, tensor
 from attnpin.distributed.groups import Group
+from attnpin.hf.parallel.keys import attending_for_sharers
 from attnpin.hf.parallel.plans import Plan, is_layer
 from attnpin.hf.parallel.tested import SPLIT_HEADS
 from attnpin.invariance.refusals import describe
 
 _TP = ("tp",)
 _COLUMN, _ROW = "colwise", "rowwise"
-_IN_A_BLOCK = {_COLUMN, _ROW, "replicated_with_grad_allreduce", "mla_kv_a_proj", None}
+_ON_HEADS = "replicated_with_grad_allreduce"
+_IN_A_BLOCK = {_COLUMN, _ROW, _ON_HEADS, "mla_kv_a_proj", None}
 _WIDTHS = ("v_head_dim", "head_dim", "head_size")  # of a head; an MLP has none
 # For model types whose own plan leaves attention out.
 _ATTENTION = {
@@ -123,7 +125,27 @@ class _Splitter:
                 self.plan.add(member, partial(tensor.gathering_output, group, sizes, False))
             elif shared and key in ("k_proj", "v_proj"):
                 self.plan.add(member, partial(tensor.sharing_heads, group, sizes, shared))
+        self._mark_heads(parent, roles, shared)
         self.settled.update(parent.modules())
+
+    def _mark_heads(self, parent: Any, roles: dict[str, str | None], shared: int | None) -> None:
+        """Nothing but the split layers may bring a whole tensor to a rank's own heads."""
+        group, settings = self.group, self.plan.settings
+        sharers = group.size // shared if shared else 1
+        for key, role in roles.items():
+            member = getattr(parent, key)
+            weights = [member] if isinstance(member, nn.Parameter) else list(member.parameters())
+            if role == _ON_HEADS and key[0] in "qkv" and all(x.ndim == 1 for x in weights):
+                settings.append((member, marks.HEADS, key[0] == "q" or group.rank % sharers == 0))
+            elif role not in (_COLUMN, _ROW) and weights:
+                reason = f'has a {key} whose gradient would be a sum over the "tp" ranks'
+                settings.append((parent, marks.OBJECTION, reason))
+        keys = [getattr(parent, name, None) for name in ("k_proj", "v_proj")] if shared else []
+        if any(layer is not None and _shape(layer)[0] % group.size for layer in keys):
+            reason = 'has key heads that the "tp" ranks hold uneven parts of'
+            settings.append((parent, marks.OBJECTION, reason))
+        if shared:
+            settings.append((parent, marks.STEPS, partial(attending_for_sharers, group, shared)))
 
     def _split_heads(self, label: str, parent: Any, heads: int) -> int | None:
         """The number of key heads, if they are fewer than the ranks."""
@@ -147,7 +169,10 @@ class _Splitter:
     def _split(self, module: nn.Module) -> list[int]:
         sizes, rank = self.group.chunks(_shape(module)[0]), self.group.rank
         for layer in _projections(module):
-            self.plan.split(layer.weight, int(isinstance(layer, Conv1D)), _TP, sizes, rank)
+            dim = int(isinstance(layer, Conv1D))
+            self.plan.split(layer.weight, dim, _TP, sizes, rank)
+            steps = partial(tensor.completing_input, self.group, dim, sizes)
+            self.plan.settings.append((layer, marks.STEPS, steps))
             if layer.bias is not None:
                 self.plan.split(layer.bias, 0, _TP, sizes, rank)
             if isinstance(layer, Conv1D):

@@ -64,6 +64,12 @@ def new_program() -> Any:
     return _CORE.Program()
 
 
+def prepared(x: Tensor) -> Tensor:
+    """Asks for huge pages for a new, contiguous tensor, as the core does for its results."""
+    _CORE.prepare(view(x))
+    return x
+
+
 def views(*tensors: Tensor | None) -> tuple[View | None, ...]:
     """The caller must keep each alive while the core uses the result."""
     found: list[View | None] = []

@@ -2,12 +2,13 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import get_args
 
 import torch
 from torch import Tensor, get_num_threads
 
-from attnpin.kernels.cpu.core import kernels, views, with_contiguous_rows
+from attnpin.kernels.cpu.core import kernels, prepared, views, with_contiguous_rows
 from attnpin.kernels.primitives import (
     Activation,
     heads_inside,
@@ -80,6 +81,30 @@ def grouped_outer(a_MK: Tensor, b_MN: Tensor, ends_X: Tensor) -> Tensor:
     for group, rows in enumerate(_groups(ends_X, a_MK.shape[0])):
         _multiply(a_MK[rows].t(), b_MN[rows], out[group])
     return out
+
+
+def new_sums(like: Tensor, shape: Sequence[int]) -> Tensor:
+    return prepared(like.new_empty(shape, dtype=torch.long)).zero_()
+
+
+def add_products(
+    sums_XMN: Tensor, spoiled: Tensor, a_RM: Tensor, b_RN: Tensor, places_R: Tensor, ends_X: Tensor
+) -> None:
+    a_RM, b_RN = with_contiguous_rows(a_RM), with_contiguous_rows(b_RN)
+    tensors = views(sums_XMN, spoiled, a_RM, b_RN, places_R, ends_X)
+    kernels().add_products(get_num_threads(), *tensors)
+
+
+def add_rows(
+    sums_XN: Tensor,
+    spoiled: Tensor,
+    terms_RN: Tensor,
+    factors_RN: Tensor | None,
+    targets_R: Tensor | None,
+) -> None:
+    terms_RN = with_contiguous_rows(terms_RN)
+    factors_RN = None if factors_RN is None else with_contiguous_rows(factors_RN)
+    kernels().add_rows(get_num_threads(), *views(sums_XN, spoiled, terms_RN, factors_RN, targets_R))
 
 
 def row_sum(x_RN: Tensor) -> Tensor:
