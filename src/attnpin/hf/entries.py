@@ -9,7 +9,12 @@ from torch.compiler import is_compiling
 from transformers import PreTrainedModel
 
 from attnpin.compat.torch import DisableTorchFunction, innermost_mode, without_innermost_mode
-from attnpin.compat.transformers import GENERATION_POSITIONS, has_fused_head, renamed
+from attnpin.compat.transformers import (
+    GENERATION_POSITIONS,
+    has_fused_head,
+    renamed,
+    skip_mixers_mask,
+)
 from attnpin.dispatch.environment import warn_once
 from attnpin.hf import audits, inputs, layers, runs, stamps
 from attnpin.hf.arguments import cache_in
@@ -85,12 +90,14 @@ class ModelEntry(Entry):
 
     def take_over(self) -> None:
         model: Any = self.module
+        skip_mixers_mask(model, self.traits is not None and self.traits.has_mixers)
         if self.traits is not None and self.traits.padding_id is not None and model.can_generate():
             if not hasattr(type(model), GENERATION_POSITIONS):
                 raise renamed("how generate works out positions")
             vars(model)[GENERATION_POSITIONS] = ForGeneration(model, self.traits.first_position)
 
     def hand_back(self) -> None:
+        skip_mixers_mask(self.module, False)
         if isinstance(vars(self.module).get(GENERATION_POSITIONS), ForGeneration):
             del vars(self.module)[GENERATION_POSITIONS]
 

@@ -114,7 +114,7 @@ class Allowing(TorchFunctionMode, Reopens):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, func.__name__
-        if name in self.rules and (given := _floats_in(args)):
+        if name in self.rules and ((given := _floats_in(args)) or name == "linspace"):
             follow_checkpoints()
             result = _replace(name, self.rules[name], given, args, kwargs)
             if result is not None:

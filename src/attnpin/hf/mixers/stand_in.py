@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from attnpin.hf.layout import KEYWORD, layout_of
-from attnpin.hf.mixers import cloning, evidence, helpers
+from attnpin.hf.mixers import cloning, evidence, helpers, older
 from attnpin.hf.mixers.states import InCache, InEngine, Stateless
 from attnpin.invariance.forwards import Forward, Guard
 from attnpin.ops.scans import record_shape
@@ -75,10 +75,10 @@ class Mixer(Guard):
 
 
 def forward_for(module: nn.Module, name: str) -> Forward | None:
-    """The invariant stand-in for a mixer of a known kind."""
+    """The invariant stand-in for a mixer of a known kind, or for a layer round an older one."""
     code = _code_of(module)
     if code is None:
-        return None
+        return older.relay_for(module, name)
     forward = Mixer(module, name)
     if forward.previous is not None:  # accelerate's hook keeps the class's own, and a kernel not
         stock = type(module).forward
@@ -110,6 +110,8 @@ def _code_of(module: nn.Module) -> Code | None:
 @cache
 def _recognise(owner: type) -> Code | None:
     """A mixer convolves, and calls no function of its file but helpers that we can replace."""
+    if (outline := older.outline_of(owner)) is not None:
+        return Code(owner, outline.forward, outline.helpers)
     stock = vars(owner)["forward"]
     written = cloning.bare(stock)
     if written is None or "causal_conv1d_forward" not in written.__code__.co_names:

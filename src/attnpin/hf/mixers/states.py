@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from attnpin.compat import transformers as internals
 from attnpin.ops import StatePool
 
 # One of our recurrent operators, short of its inputs for each token and the keywords for a state.
@@ -60,7 +61,7 @@ class InCache(Stateless):
 
     def __init__(self, cache: Any, **division: Tensor | None) -> None:
         super().__init__(**division)
-        self.cache = cache
+        self.cache = internals.for_mixers(cache)
 
     def convolve(self, run: Operator, x_BSC: Tensor, width: int, place: tuple[int, int]) -> Tensor:
         cache, recording = self.cache, self._is_recording(place[0])
@@ -88,7 +89,8 @@ class InCache(Stateless):
             return out
         by_columns = not by_rows and held.ndim == 4  # a record has one layout
         if by_columns and not is_compiling() and held.stride(-2) != 1:  # rows have been reordered
-            held = self.cache.layers[layer].recurrent_states[0] = held.mT.contiguous().mT
+            held = held.mT.contiguous().mT
+            internals.replace_recurrent_state(self.cache, layer, held)
         return run(*inputs, state=StatePool(held), **self.division)
 
     def _scan_recording(
