@@ -103,8 +103,8 @@ def read(path):
     ("line", "message"),
     [
         ('{"prompt_ids": [1', "not JSON"),
-        ("[" * 10**5, "nested too deeply"),
-        ([GOOD], "not an object"),
+        ('{"a": ' + "[" * 10**5, "nested too deeply"),
+        ([[1, 2]], "not an object"),
         (GOOD | {"prompt_ids": []}, "prompt is empty"),
         (GOOD | {"prompt_ids": "Hi"}, 'prompt_ids is "Hi"'),
         (GOOD | {"prompt_ids": [1] * 8}, "9 tokens; the model takes 8"),

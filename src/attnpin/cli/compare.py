@@ -1,6 +1,10 @@
 """`attnpin compare`."""
 
 import importlib
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,21 +15,31 @@ from rich.table import Table
 import attnpin
 from attnpin.bench.plot import new_figure
 from attnpin.cli import loading
+from attnpin.cli.compare_server import Server, is_url
 from attnpin.cli.options import parse_device, parse_dtype
-from attnpin.cli.output import Json, PlainConsole, one_line, print_json, progress_line
+from attnpin.cli.output import Json, PlainConsole, Progress, one_line, print_json, progress_line
+from attnpin.cli.prompts import DEFAULT_PROMPTS, read_prompts
 from attnpin.parity.agreement import Agreement
-from attnpin.parity.compare_file import Limits, open_dump, read_samples
+from attnpin.parity.compare_file import Limits, Sample, open_dump, read_samples, samples_in
+from attnpin.parity.compare_responses import spellings_of
 
 if TYPE_CHECKING:
     from attnpin.parity.compare import Mismatch
 
 _REPORT_EVERY = 1000  # samples
+_NEW_TOKENS, _AT_ONCE = 64, 8
+_SERVER = "With a URL"
 
 
 def compare(
     model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
-    file: Annotated[
-        Path, typer.Argument(help="JSON Lines with prompt_ids, completion_ids and logprobs.")
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="FILE|URL",
+            help="JSON Lines with prompt_ids, completion_ids and logprobs; an OpenAI-style "
+            "server's saved responses; or such a server's URL, to sample from.",
+        ),
     ],
     dtype: Annotated[
         str | None, typer.Option(help="float32, bfloat16 or float16; else the checkpoint's.")
@@ -40,12 +54,47 @@ def compare(
     plot_path: Annotated[
         Path | None, typer.Option("--plot", help="Draw the gaps in this PNG, SVG or PDF file.")
     ] = None,
+    prompts_path: Annotated[
+        Path | None,
+        typer.Option("--prompts", help="Text, JSON or JSON Lines.", rich_help_panel=_SERVER),
+    ] = None,
+    new_tokens: Annotated[
+        int | None,
+        typer.Option(min=1, help=f"For each prompt; else {_NEW_TOKENS}.", rich_help_panel=_SERVER),
+    ] = None,
+    batch_size: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=1024, help=f"Requests at once; else {_AT_ONCE}.", rich_help_panel=_SERVER
+        ),
+    ] = None,
+    served_model: Annotated[
+        str | None,
+        typer.Option(help="The server's name for it, if it has several.", rich_help_panel=_SERVER),
+    ] = None,
+    api_key: Annotated[
+        str | None,
+        typer.Option(envvar="ATTNPIN_API_KEY", help="The server's key.", rich_help_panel=_SERVER),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Rescore what any engine sampled, and report how far its logprobs are from a trainer's."""
     kind, device = None if dtype is None else parse_dtype(dtype), parse_device(device)
     figure = None if plot_path is None else new_figure(plot_path)
-    with open_dump(file) as dump, progress_line() as progress:
+    server, unit = (Server(source, api_key), "prompt") if is_url(source) else (None, "line")
+    if server is None and (prompts_path or served_model or new_tokens or batch_size):
+        raise ValueError(
+            "--prompts, --new-tokens, --batch-size and --served-model are for a server's URL, and "
+            f"{source} is a file. Leave them out."
+        )
+    prompts = DEFAULT_PROMPTS if prompts_path is None else read_prompts(prompts_path)
+    with ExitStack() as stack:
+        if server is None:
+            dump = stack.enter_context(open_dump(Path(source)))
+        else:
+            served_model = served_model or server.name_for(model)
+            _warn_of_temperature(temperature)
+        progress = stack.enter_context(progress_line())
         progress(f"loading {model}")
         importlib.import_module("attnpin.hf")  # says what to install
         from attnpin.parity.compare import measure
@@ -55,16 +104,22 @@ def compare(
             attnpin.pin(loaded, attnpin.Policy(invariant=True))
         config = loaded.config.get_text_config()
         limits = Limits(config.vocab_size, getattr(config, "max_position_embeddings", None))
-
-        def samples() -> Any:
-            for count, sample in enumerate(read_samples(dump, limits, temperature)):
-                if count % _REPORT_EVERY == 0:
-                    progress(f"rescoring from line {sample.line}")
-                yield sample
-
-        found = measure(loaded, samples())
+        tokenizer = cache(lambda: loading.load_tokenizer(model))
+        spellings = cache(lambda: spellings_of(tokenizer()))
+        if server is None:
+            samples = read_samples(dump, limits, temperature, spellings)
+        else:
+            new_tokens = new_tokens or _NEW_TOKENS
+            rows = [x.tolist() for x in loading.tokenize(tokenizer(), prompts, loaded, new_tokens)]
+            progress(f"sampling from {served_model} at {server.url}")
+            answers = server.complete(
+                str(served_model), rows, new_tokens, temperature, batch_size or _AT_ONCE
+            )
+            stack.enter_context(closing(answers))
+            samples = samples_in(answers, f"{server.url}, prompt", limits, temperature, spellings)
+        found = measure(loaded, _reporting(samples, progress, unit))
     if not found.tokens:
-        raise ValueError(f"{file} holds no sampled token.")
+        raise ValueError(f"{source} {'holds' if server is None else 'gave'} no sampled token.")
     report = {
         "model": model,
         "dtype": str(loaded.dtype).removeprefix("torch."),
@@ -73,12 +128,28 @@ def compare(
         **found.figures(),
         "largest_gap_line": found.worst and found.worst.line,
     }
-    print_json(report) if as_json else _print(report)
+    print_json(report) if as_json else _print(report, unit)
     if plot_path is not None:
         _draw(figure, found, plot_path)
 
 
-def _print(report: dict[str, Any]) -> None:
+def _warn_of_temperature(temperature: float) -> None:
+    if temperature not in (0, 1):
+        warnings.warn(
+            f"The samples are rescored at temperature {temperature}, so the server must report "
+            "logprobs after it too. Start vLLM with --logprobs-mode processed_logprobs.",
+            stacklevel=1,
+        )
+
+
+def _reporting(samples: Iterator[Sample], progress: Progress, unit: str) -> Iterator[Sample]:
+    for count, sample in enumerate(samples):
+        if count % _REPORT_EVERY == 0:
+            progress(f"rescoring from {unit} {sample.line}")
+        yield sample
+
+
+def _print(report: dict[str, Any], unit: str) -> None:
     console = PlainConsole()
     console.print(
         f"{one_line(report['model'])}, {report['dtype']} on {report['device']}\n"
@@ -87,7 +158,7 @@ def _print(report: dict[str, Any]) -> None:
     )
     console.print(table_of({"pinned" if report["pinned"] else "stock": report}))
     if report["largest_gap_line"]:
-        console.print(f"The largest gap is on line {report['largest_gap_line']}.")
+        console.print(f"The largest gap is on {unit} {report['largest_gap_line']}.")
 
 
 def table_of(columns: dict[str, dict[str, Any]]) -> Table:

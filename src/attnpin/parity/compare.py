@@ -33,7 +33,7 @@ class Mismatch:
     def add(self, sample: Sample, scored_T: Tensor) -> None:
         if not scored_T.isfinite().all():
             raise ValueError(
-                f"The model gives the sample on line {sample.line} a logprob that is not finite. "
+                f"The model gives sample {self.sequences + 1} a logprob that is not finite. "
                 "Try a wider --dtype."
             )
         logs_T = scored_T.double() - torch.tensor(sample.logprobs, dtype=torch.float32).double()

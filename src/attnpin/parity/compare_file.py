@@ -1,11 +1,18 @@
-"""Read what an engine sampled, from JSON Lines, a record at a time."""
+"""Read what an engine sampled, from JSON or JSON Lines, a record at a time."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from attnpin.parity.compare_responses import Record, Responses, Spellings, is_response
+
 _LONGEST_LINE = 2**28  # characters
+# What may lie between records: a list's punctuation, and the framing of server-sent events.
+_BETWEEN = re.compile(
+    r"(?:[\s\[\],\ufeff\x1a]|data: *\[DONE\]|data:|^(?:event|id|retry|):.*)*+", re.M
+)
 # What vLLM, TRL, SGLang and verl call them.
 _KEYS = {
     "prompt": ("prompt_ids", "prompt_token_ids", "input_ids"),
@@ -14,7 +21,7 @@ _KEYS = {
 }
 _FORM = (
     'Write UTF-8 JSON Lines, such as {"prompt_ids": [1, 2], "completion_ids": [3], '
-    '"logprobs": [-0.5]}.'
+    '"logprobs": [-0.5]}, or save an OpenAI-style server\'s responses.'
 )
 
 
@@ -34,34 +41,76 @@ class Limits(NamedTuple):
 
 def open_dump(path: Path) -> TextIO:
     try:
-        # Only numbers are read, so it doesn't matter how any text beside them was encoded.
+        # It doesn't matter how any text beside the numbers was encoded.
         return path.open(encoding="utf-8-sig", errors="replace")
     except OSError as error:
-        raise OSError(f"{path} can't be read: {error.strerror}.") from error
+        hint = " A server's URL begins with http://." * bool(re.search(r":\d+", str(path)))
+        raise OSError(f"{path} can't be read: {error.strerror}.{hint}") from error
 
 
-def read_samples(file: TextIO, limits: Limits, temperature: float) -> Iterator[Sample]:
+def read_samples(
+    file: TextIO, limits: Limits, temperature: float, spellings: Spellings = dict
+) -> Iterator[Sample]:
     """`temperature` is for the records that give none."""
-    for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
+    return samples_in(_records(file), f"{file.name}, line", limits, temperature, spellings)
+
+
+def samples_in(
+    records: Iterable[tuple[int, Record]],
+    place: str,
+    limits: Limits,
+    temperature: float,
+    spellings: Spellings,
+) -> Iterator[Sample]:
+    """An error names `place`, and then the number that came with the record."""
+    responses, number = Responses(spellings), 0
+
+    def checked(found: Iterable[tuple[int, Record]]) -> Iterator[Sample]:
         try:
-            if line.strip():
-                yield _sample(_record(line), limits, temperature)._replace(line=number)
+            for line, record in found:
+                yield _sample(record, limits, temperature)._replace(line=line)
         except ValueError as error:
-            raise ValueError(f"{file.name}, line {number}: {error}") from None
+            raise ValueError(f"{place} {number}: {error}") from None
+
+    for number, record in records:
+        is_plain = not is_response(record) or not record.keys().isdisjoint(_KEYS["logprobs"])
+        yield from checked([(number, record)] if is_plain else responses.add(record, number))
+    yield from checked(responses.rest())
 
 
-def _record(line: str) -> dict[str, Any]:
-    if len(line) == _LONGEST_LINE:
-        raise ValueError(f"it is over {_LONGEST_LINE >> 20} MiB long. {_FORM}")
-    try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"it is not JSON ({error.msg}, column {error.colno}). {_FORM}") from None
-    except RecursionError:
-        raise ValueError(f"it is nested too deeply. {_FORM}") from None
-    if not isinstance(record, dict):
-        raise ValueError(f"it holds {_shown(record)}, which is not an object. {_FORM}")
-    return {key.strip().lower(): value for key, value in record.items() if value is not None}
+def _records(file: TextIO) -> Iterator[tuple[int, Record]]:
+    """Each object and the line on which it starts. Only one that spans lines reads the rest."""
+    number, decoder = 1, json.JSONDecoder()
+    while text := file.readline(_LONGEST_LINE):
+        end = counted = 0
+        while (start := _BETWEEN.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+            number, counted = number + text.count("\n", counted, start), start
+            try:
+                record, end = decoder.raw_decode(text, start)
+            except (ValueError, RecursionError) as error:
+                is_cut = getattr(error, "pos", 0) == len(text) < _LONGEST_LINE
+                if is_cut and (rest := file.read(_LONGEST_LINE - len(text))):
+                    text, end = text + rest, start
+                    continue
+                problem = _problem(error, text, start)
+                raise ValueError(f"{file.name}, line {number}: {problem}. {_FORM}") from None
+            if not isinstance(record, dict):
+                problem = f"it holds {_shown(record)}, which is not an object"
+                raise ValueError(f"{file.name}, line {number}: {problem}. {_FORM}")
+            yield number, {k.strip().lower(): x for k, x in record.items() if x is not None}
+        number += text.count("\n", counted)
+
+
+def _problem(error: Exception, text: str, start: int) -> str:
+    if len(text) == _LONGEST_LINE:
+        return f"it is not JSON that ends within {_LONGEST_LINE >> 20} MiB"
+    if isinstance(error, json.JSONDecodeError):
+        later = text.count("\n", start, min(error.pos, len(text.rstrip())))
+        where = f"{later} lines on, in column" if later else "column"
+        return f"it is not JSON ({error.msg}, {where} {error.colno})"
+    return (
+        "it is nested too deeply" if isinstance(error, RecursionError) else "a number is too long"
+    )
 
 
 def _sample(record: dict[str, Any], limits: Limits, temperature: float) -> Sample:
