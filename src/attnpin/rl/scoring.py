@@ -14,7 +14,7 @@ from attnpin.distributed.agreement import already_agreed, peers_of
 from attnpin.distributed.fsdp import compute_device, gathered, sharded_afterwards
 from attnpin.distributed.wrappers import as_prepared
 from attnpin.engine import flat
-from attnpin.hf import media, stamps
+from attnpin.hf import media, runs, stamps
 from attnpin.hf.generation import settings
 from attnpin.hf.head import Head, asking_for_hidden
 from attnpin.hf.language import (
@@ -27,10 +27,11 @@ from attnpin.hf.language import (
     without_router_loss,
 )
 from attnpin.hf.precision import float32_head
+from attnpin.kernels.context import context
 from attnpin.ops.banning import BannedTokens
 from attnpin.ops.logprobs import Temperature, check_sampling_mask, logprobs, temperature_for
 from attnpin.records.errors import InvarianceError
-from attnpin.records.threads import interruptible
+from attnpin.records.threads import Setting, interruptible
 from attnpin.rl.checks import agreed_ban, entering
 
 # From `[R, V]` logits, `[R]` tokens and any `[R, ...]` extras to M float32 figures a token.
@@ -258,13 +259,14 @@ def _in_chunks(
     output = forward(**asking_for_hidden(root), logits_to_keep=1)
     hidden_BSH, before = (output.hidden_states or [None])[-1], head.stamp()
 
-    def chunk(hidden_RH: Tensor, *targets: Tensor) -> Tensor:
+    def chunk(rows: Any, hidden_RH: Tensor, *targets: Tensor) -> Tensor:
         if changed := stamps.changed(before, head.stamp()):
             raise InvarianceError(
                 f"score runs the head again in the backward pass, but its {changed} changed after "
                 "the forward pass. Call backward before you make the change."
             )
-        logits_RV = head(hidden_RH)
+        with Setting(context, rows=rows):
+            logits_RV = head(hidden_RH)
         return measure(logits_RV, *(x.to(logits_RV.device) for x in targets))
 
     with gathered(head.units), as_prepared(model):
@@ -274,8 +276,8 @@ def _in_chunks(
         if head.units:
             hidden_RH = _Then.apply(hidden_RH, output.logits)
         run = partial(checkpoint, chunk, use_reentrant=False) if torch.is_grad_enabled() else chunk
-        chunks = (x.split(CHUNK_TOKENS) for x in (hidden_RH, *targets))
-        values_RM = torch.cat(list(map(run, *chunks)))
+        sizes, rows = runs.head_chunks(root, hidden_BSH, sources, CHUNK_TOKENS)
+        values_RM = torch.cat(list(map(run, rows, *(x.split(sizes) for x in (hidden_RH, *targets)))))
     if head.units and values_RM.requires_grad:
         values_RM.register_hook(partial(_gather_for_backward, head.units))
     return values_RM, output

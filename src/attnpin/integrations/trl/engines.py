@@ -9,7 +9,8 @@ from attnpin.compat import trl as internals
 from attnpin.distributed.fsdp import reshard
 from attnpin.distributed.wrappers import unwrap
 from attnpin.engine.manifest import Manifest, adapter_of
-from attnpin.engine.sending import Update, manifest_of
+from attnpin.engine.sending import Update
+from attnpin.engine.sources import manifest_of
 from attnpin.hf import stamps
 from attnpin.integrations.trl.rollouts import Sample
 from attnpin.integrations.vllm.clients import Client, client_for
