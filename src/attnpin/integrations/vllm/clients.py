@@ -40,7 +40,7 @@ def update_weights(
         version: the name, in a completion's `weight_versions`, of the tokens drawn from now on.
     """
     connect = None if engine is None else partial(_checked_client, engine)
-    send_update(model, adapters_only, connect, banned_tokens, *[version] * (version is not None))
+    send_update(model, adapters_only, connect, banned_tokens, version)
 
 
 def _checked_client(engine: Any) -> "Client":
