@@ -85,3 +85,20 @@ def train_exactly(trainer):
     after = weights(trainer)
     assert any(not torch.equal(before[name], after[name]) for name in before)
     return after
+
+
+def fsdp_on_a_cpu():
+    """accelerate turns FSDP on only for accelerators, though torch's runs over gloo."""
+    from accelerate.state import AcceleratorState, DistributedType, PartialState
+
+    stock = AcceleratorState.__init__
+
+    def init(self, *args, fsdp_plugin=None, **keywords):
+        stock(self, *args, fsdp_plugin=fsdp_plugin, **keywords)
+        if fsdp_plugin is not None:
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState().distributed_type = DistributedType.FSDP
+            if self.mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(self.mixed_precision)
+
+    return mock.patch.object(AcceleratorState, "__init__", init)

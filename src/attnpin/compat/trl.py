@@ -9,12 +9,18 @@ NEW_BATCH = "_generate_and_score_completions"
 SAMPLE = "_generate_single_turn"
 SCORE = "_get_per_token_logps_and_entropies"
 LOSS = "_compute_loss"
-METHODS = (NEW_BATCH, SAMPLE, SCORE, LOSS)
+ORDER = "_get_train_sampler"
+CLIP = "_clip_grad_norm"
+NORM = "_get_grad_norm"
+METHODS = (NEW_BATCH, SAMPLE, SCORE, LOSS, ORDER, CLIP, NORM)
+# Those that decide which samples a step has, and what each token weighs in it.
+STEP_METHODS = (LOSS, ORDER, "compute_loss", "training_step", "_prepare_inputs")
 
 # Keys of a batch. All are GRPO's but the last, and RLOO carries them along.
 SAMPLED = "sampling_per_token_logps"
 OLD = "old_per_token_logps"
 SAMPLING_MASK = "sampling_mask"
+TOKENS = "num_items_in_batch"
 OLD_SUMS = "old_logps"
 
 

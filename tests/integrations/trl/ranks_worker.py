@@ -5,12 +5,11 @@ import os
 import sys
 from datetime import timedelta
 from pathlib import Path
-from unittest import mock
 
 import torch
-from accelerate.state import AcceleratorState, DistributedType, PartialState
+from accelerate.state import AcceleratorState
 from support.engines import loaded
-from support.training import grpo_trainer, logged
+from support.training import fsdp_on_a_cpu, grpo_trainer, logged
 from torch import distributed
 from torch.distributed.fsdp import FSDPModule
 
@@ -27,21 +26,6 @@ SCENARIOS = {
     "fsdp, vllm": (torch.float32, LORA, FSDP | VLLM | {"bf16": True}),
     "ddp, vllm split in two": (torch.bfloat16, None, VLLM | {"vllm_tensor_parallel_size": 2}),
 }
-
-
-def fsdp_on_a_cpu():
-    """accelerate turns FSDP on only for accelerators, though torch's runs over gloo."""
-    stock = AcceleratorState.__init__
-
-    def init(self, *args, fsdp_plugin=None, **keywords):
-        stock(self, *args, fsdp_plugin=fsdp_plugin, **keywords)
-        if fsdp_plugin is not None:
-            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
-            PartialState().distributed_type = DistributedType.FSDP
-            if self.mixed_precision != "no":
-                fsdp_plugin.set_mixed_precision(self.mixed_precision)
-
-    return mock.patch.object(AcceleratorState, "__init__", init)
 
 
 def run(dtype, lora, changes):

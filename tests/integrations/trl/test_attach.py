@@ -1,4 +1,5 @@
 import inspect
+import math
 
 import pytest
 import torch
@@ -262,3 +263,18 @@ def test_refusals_leave_the_trainer_as_it_was(tmp_path):
         attach(trainer)
     assert set(vars(trainer)) == before
     assert policy_of(trainer.model) is None
+
+
+def test_suppressed_tokens_are_banned_with_no_mask_for_each_token(tmp_path):
+    settings = {"generation_kwargs": {"suppress_tokens": list(range(3, 97))}, "max_steps": 1}
+    trainer = grpo_trainer(tiny(), tmp_path, **settings)
+    train_exactly(trainer)
+    (batch,) = trainer._buffered_inputs
+    assert "sampling_mask" not in batch
+    assert not ((batch["completion_ids"] >= 3) & (batch["completion_ids"] < 97)).any()
+    assert 0 < logged(trainer, "entropy")[0] < math.log(7)
+
+
+def test_the_asynchronous_trainer_is_refused_by_name():
+    with pytest.raises(TypeError, match="can't take TRL's AsyncGRPOTrainer"):
+        attach(object.__new__(trl.AsyncGRPOTrainer))

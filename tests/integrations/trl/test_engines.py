@@ -14,6 +14,7 @@ import attnpin
 
 pytestmark = pytest.mark.slow
 LORA = {"target_modules": "all-linear"}
+BANS = {"suppress_tokens": list(range(50, 90)), "logit_bias": {7: -100}, "min_tokens": 3}
 
 
 @contextlib.contextmanager
@@ -37,8 +38,11 @@ def trainer_for(model, folder, lora=None, **changes):
         (torch.bfloat16, LORA, {"bf16": True, "top_p": 0.8, "top_k": 90, "beta": 0.1}),
         (torch.bfloat16, None, {"bf16": True, "cast_lm_head_to_fp32": True}),
         (torch.float32, LORA, {"kind": "RLOO"}),
+        pytest.param(
+            torch.float32, None, {"generation_kwargs": BANS}, marks=pytest.mark.exhaustive
+        ),
     ],
-    ids=["whole weights", "LoRA, autocast and top-p", "float32 head", "RLOO"],
+    ids=["whole weights", "LoRA, autocast and top-p", "float32 head", "RLOO", "bans"],
 )
 @isolated
 def test_colocated(tmp_path, dtype, lora, changes):

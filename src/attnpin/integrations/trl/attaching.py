@@ -11,6 +11,7 @@ from attnpin.distributed.wrappers import unwrap
 from attnpin.hf.precision import keep_head_in_float32
 from attnpin.integrations.trl.attachment import GRPOAttachment, RLOOAttachment
 from attnpin.integrations.trl.engines import EngineSampler
+from attnpin.integrations.trl.reproducing import Reproducing, check_reproducible
 from attnpin.integrations.trl.rollouts import RolloutSampler
 from attnpin.ops.logprobs import check_temperature
 from attnpin.pinning import pin, unpin
@@ -20,7 +21,7 @@ from attnpin.rl.ratios import OnMismatch, check_on_mismatch
 
 Trainer = TypeVar("Trainer")
 
-_ATTACHED = "_attnpin_attachment"
+_ATTACHED, _REPRODUCING = "_attnpin_attachment", "_attnpin_reproducing"
 _UNSUPPORTED = {
     "use_transformers_continuous_batching": (
         "continuous batching takes only transformers' own attention. Turn it off"
@@ -30,7 +31,9 @@ _UNSUPPORTED = {
 }
 
 
-def attach(trainer: Trainer, *, on_mismatch: OnMismatch = "raise") -> Trainer:
+def attach(
+    trainer: Trainer, *, on_mismatch: OnMismatch = "raise", reproducible: bool = False
+) -> Trainer:
     """Give a trainer's sampler and training pass the same logprobs, and check that they do.
 
     Pins the model with an invariant policy, unless it is pinned already. The sampler's logprobs
@@ -42,22 +45,32 @@ def attach(trainer: Trainer, *, on_mismatch: OnMismatch = "raise") -> Trainer:
             `use_vllm=True`, its engine must have been started with ATTNPIN_VLLM=1.
         on_mismatch: what to do when any logprob differs: "raise" `InvarianceError` before the
             weights change, "warn", or only "log".
+        reproducible: end in the same weights on any number of ranks, given the same batch for
+            each step, and log `attnpin/weights_digest`.
     """
     check_on_mismatch(on_mismatch)
-    _attach(trainer, on_mismatch)
+    if not isinstance(reproducible, bool):
+        raise TypeError(f"reproducible is {reproducible!r}. Pass True or False.")
+    _attach(trainer, on_mismatch, reproducible)
     return trainer
 
 
-def _attach(trainer: Any, on_mismatch: OnMismatch) -> None:
+def _attach(trainer: Any, on_mismatch: OnMismatch, reproducible: bool) -> None:
     _check_trainer(trainer)
+    if reproducible:
+        check_reproducible(trainer)
+    elif _REPRODUCING in vars(trainer):
+        raise ValueError("This trainer was attached with reproducible=True. Pass that again.")
     sampler = EngineSampler(trainer) if trainer.use_vllm else RolloutSampler(trainer)
-    if getattr(trainer, "rollout_func", None) is not None and sampler.rules_out_tokens():
+    if getattr(trainer, "rollout_func", None) is not None and (
+        sampler.rules_out_tokens() or sampler.banned
+    ):
         raise ValueError(
             "The trainer has a rollout_func and rules tokens out, by top_k, top_p or the like, but "
             "TRL drops the candidates that such a function's tokens were drawn among. Sample the "
             "whole vocabulary, or leave rollout_func out."
         )
-    _pin_models(trainer, must_be_invariant=on_mismatch == "raise")
+    _pin_models(trainer, must_be_invariant=reproducible or on_mismatch == "raise")
     if _ATTACHED not in vars(trainer):
         if getattr(trainer.args, "cast_lm_head_to_fp32", False):
             for model in filter(None, (trainer.model, trainer.ref_model)):
@@ -65,9 +78,17 @@ def _attach(trainer: Any, on_mismatch: OnMismatch) -> None:
         kind = GRPOAttachment if isinstance(trainer, GRPOTrainer) else RLOOAttachment
         vars(trainer)[_ATTACHED] = kind(trainer, sampler)
     vars(trainer)[_ATTACHED].comparison.on_mismatch = on_mismatch
+    if reproducible and _REPRODUCING not in vars(trainer):
+        vars(trainer)[_REPRODUCING] = Reproducing(trainer, vars(trainer)[_ATTACHED].sampler)
 
 
 def _check_trainer(trainer: Any) -> None:
+    if any(kind.__name__ == "AsyncGRPOTrainer" for kind in type(trainer).__mro__):
+        raise TypeError(
+            "attach can't take TRL's AsyncGRPOTrainer, which trains on a tree of shared prefixes "
+            "through a FlashAttention function of its own. Use GRPOTrainer with use_vllm=True, or "
+            "an asynchronous loop of your own round update_weights(engine, model, version=step)."
+        )
     if not isinstance(trainer, (GRPOTrainer, RLOOTrainer)):
         raise TypeError(
             f"trainer is a {type(trainer).__name__}; attach takes a trl.GRPOTrainer or "

@@ -103,12 +103,12 @@ class GRPOAttachment:
     def _measure(
         self, with_entropy: bool, logits_RV: Tensor, tokens_R: Tensor, ids_RK: Tensor | None = None
     ) -> Tensor:
-        temperature = self.trainer.temperature
-        figures = [logprobs(logits_RV, tokens_R, temperature=temperature, sampling_mask=ids_RK)]
+        both = {"temperature": self.trainer.temperature, "banned_tokens": self.sampler.banned}
+        figures = [logprobs(logits_RV, tokens_R, sampling_mask=ids_RK, **both)]
         if with_entropy:
             if not internals.trains_entropy(self.trainer):
                 logits_RV = logits_RV.detach()
-            figures.append(entropy(logits_RV, temperature=temperature))
+            figures.append(entropy(logits_RV, **both))
         return torch.stack(figures, 1)
 
 

@@ -1,6 +1,9 @@
 """Sample in the vLLM engine that a trainer has started or found, and keep its weights current."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from copy import copy
+from itertools import chain
 from typing import Any
 
 from accelerate.utils import gather_object
@@ -12,16 +15,17 @@ from attnpin.engine.manifest import Manifest, adapter_of
 from attnpin.engine.sending import Update
 from attnpin.engine.sources import manifest_of
 from attnpin.hf import stamps
-from attnpin.integrations.trl.rollouts import Sample
+from attnpin.integrations.trl.rollouts import Sample, ids_to_ban
 from attnpin.integrations.vllm.clients import Client, client_for
 
 _CONSTRAINTS = (
     "structured_outputs_regex",
     "structured_outputs",
-    "min_tokens",
     "bad_words",
     "allowed_token_ids",
 )
+_LOWEST_BIAS = -100  # with which TRL rules a processor's image token out
+_REQUESTS_AT_ONCE = 256
 _HOW_TO_CAST = (
     " In TRL, a float32 model with bf16=True keeps float32 master weights, and matches a bfloat16 "
     "engine. A colocated engine takes the checkpoint's dtype, and a server its --dtype."
@@ -30,6 +34,8 @@ _HOW_TO_CAST = (
 
 class EngineSampler:
     """Making one checks that the engine can match the trainer, and changes nothing."""
+
+    seeds: list[list[int]] | None = None  # for each rank's next prompts
 
     def __init__(self, trainer: Any) -> None:
         self.trainer, self.generation = trainer, trainer.vllm_generation
@@ -40,6 +46,10 @@ class EngineSampler:
             self.client = client_for(self.generation.vllm_client.base_url)
         self.engine = self._with_client(lambda client: client.describe())
         self.settings = vars(self.generation) | self.generation.generation_kwargs
+        biases = self.settings.get("logit_bias") or {}
+        self.settings["logit_bias"] = {k: x for k, x in biases.items() if x > _LOWEST_BIAS} or None
+        lowest = [int(token) for token, bias in biases.items() if bias <= _LOWEST_BIAS]
+        self.banned = ids_to_ban(trainer, [*lowest, *(self.settings.get("suppress_tokens") or ())])
         self.sent: Any = None  # the stamp of the model that the engine has
         self._check_sampling()
         if not trainer.is_fsdp_enabled:  # which casts the model only once training begins
@@ -48,6 +58,8 @@ class EngineSampler:
 
     def install(self) -> None:
         generation = self.generation
+        for name in ("logit_bias", "suppress_tokens"):  # the engine bans these itself
+            generation.generation_kwargs.pop(name, None)
         generation.logprobs = 0  # the sampled token's, which RLOO doesn't ask for
         generation.return_sampling_mask = self.rules_out_tokens()
         if self.engine["return_sampling_mask"] and (self.settings["top_k"] or 0) <= 0:
@@ -58,6 +70,37 @@ class EngineSampler:
         self.generate = internals.replace(generation, "generate", self._generate)
         self.trainers_sample = getattr(self.trainer, internals.SAMPLE)
 
+    def take_seeds(self) -> None:
+        """TRL gives all of a batch's requests the same settings."""
+        if self.generation.mode == "colocate":
+            self.run = internals.replace(self.generation.llm, "generate", self._seeded_here)
+        elif self.client is not None:
+            self.run = internals.replace(
+                self.generation.vllm_client, "generate", self._seeded_there
+            )
+
+    def _seeded_here(self, prompts: Any, sampling_params: Any = None, **kwargs: Any) -> Any:
+        if self.seeds is not None:  # and not a call of the user's own
+            size = self.generation.tensor_parallel_size
+            first = self.trainer.accelerator.process_index // size * size
+            seeds, shared = list(chain(*self.seeds[first : first + size])), sampling_params
+            sampling_params = [copy(shared) for _ in seeds]
+            for each, seed in zip(sampling_params, seeds, strict=True):
+                each.seed = seed
+        return self.run(prompts, sampling_params=sampling_params, **kwargs)
+
+    def _seeded_there(self, prompts: Any, **kwargs: Any) -> Any:
+        if self.seeds is None:
+            return self.run(prompts, **kwargs)
+
+        def ask(prompt: list[int], seed: int) -> Any:
+            settings = kwargs["generation_kwargs"] | {"seed": seed}
+            return self.run([prompt], **kwargs | {"generation_kwargs": settings})
+
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            answers = list(pool.map(ask, prompts, chain(*self.seeds)))
+        return {k: x and list(chain(*(each[k] for each in answers))) for k, x in answers[0].items()}
+
     def sample(self, prompt_ids: Any, images: Any, *args: Any, **kwargs: Any) -> Sample:
         if images is not None:
             raise ValueError("The batch has images, which vLLM's plug-in doesn't take.")
@@ -66,7 +109,12 @@ class EngineSampler:
 
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
         """RLOO's trainer keeps only the tokens."""
-        result = _, tokens, ranked, _, candidates = self.generate(*args, **kwargs)
+        if self.seeds is not None:  # a request for each sample
+            kwargs["num_generations"] = 1
+        try:
+            result = _, tokens, ranked, _, candidates = self.generate(*args, **kwargs)
+        finally:
+            self.seeds = None
         for ids in (ids for row in candidates or () for ids in row if not ids):
             ids.append(-1)  # TRL would make floats of an empty list
         self.latest = Sample(tokens, [[top[0] for top in row] for row in ranked], candidates)
@@ -75,6 +123,8 @@ class EngineSampler:
     def rules_out_tokens(self) -> bool:
         top_k, top_p, min_p = map(self.settings.get, ("top_k", "top_p", "min_p"))
         truncates = (top_k or 0) > 0 or (top_p or 1) < 1 or (min_p or 0) > 0
+        # An engine that returns no candidates leaves min_tokens out of its logprobs.
+        truncates |= bool(self.settings.get("min_tokens") and self.engine["return_sampling_mask"])
         return truncates or any(map(self.settings.get, _CONSTRAINTS))
 
     def _check_sampling(self) -> None:
@@ -87,8 +137,7 @@ class EngineSampler:
             if self.settings.get(name) not in (idle, None):
                 raise ValueError(
                     f"The trainer samples with {name}={self.settings[name]!r}, which its training "
-                    "pass can't apply. Leave it out. (TRL sets logit_bias when processing_class is "
-                    "a processor: pass its tokenizer.)"
+                    "pass can't apply. Leave it out."
                 )
         if self.rules_out_tokens() and not self.engine["return_sampling_mask"]:
             remedy = (
@@ -128,7 +177,8 @@ class EngineSampler:
         has_base = not dropped and self.sent and stamp[0] and stamp[0] == self.sent[0]
         self.sent = None
         with self.trainer.accelerator.autocast():
-            update = Update(self.trainer.model, all(gather_object([bool(has_base)])))
+            adapters_only = all(gather_object([bool(has_base)]))
+            update = Update(self.trainer.model, adapters_only, self.banned or None)
         self._check_dtype(update.manifest)
         self._with_client(update.announce)
         self._with_client(lambda client: self._send(update, client), finish=update.skip_rest)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from attnpin.distributed.wrappers import unwrap
+from attnpin.hf import media
 from attnpin.hf.generation.settings import reshaping
 from attnpin.rl import rollout
 
@@ -27,10 +28,20 @@ class Sample(NamedTuple):
     candidates: list[list[list[int]]] | None  # what each token was drawn among, if truncated
 
 
+def ids_to_ban(trainer: Any, suppressed: Any) -> list[int]:
+    """A processor's image token may lie past the logits, where nothing draws it anyway."""
+    root = unwrap(trainer.model)
+    ids = {*map(int, suppressed), *media.placeholders(root)} if suppressed else ()
+    return sorted(x for x in ids if 0 <= x < root.config.get_text_config().vocab_size)
+
+
 class RolloutSampler:
+    seeds: list[list[int]] | None = None  # for each rank's next prompts
+
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
         settings = self._reshaping()
+        self.banned = ids_to_ban(trainer, settings.get("suppress_tokens", ()))
         edits = [f"{name}={settings[name]!r}" for name in sorted(settings.keys() & _EDITS)]
         for edit in edits + ["do_sample=False"] * (trainer.generation_config.do_sample is False):
             raise ValueError(
@@ -41,11 +52,14 @@ class RolloutSampler:
     def install(self) -> None:
         pass
 
+    def take_seeds(self) -> None:
+        pass
+
     def begin_batch(self) -> None:
         pass
 
     def rules_out_tokens(self) -> bool:
-        return bool(self._reshaping())
+        return bool(self._reshaping().keys() - {"suppress_tokens"})
 
     def _reshaping(self) -> dict[str, Any]:
         checkpoint = unwrap(self.trainer.model).generation_config
@@ -64,7 +78,7 @@ class RolloutSampler:
         trainer, config = self.trainer, self.trainer.generation_config
         prompts = [torch.tensor(ids, dtype=torch.long) for ids in prompt_ids]
         truncated = self.rules_out_tokens()
-        media: Any = {k: _tensor(x).to(trainer.accelerator.device) for k, x in fields.items()}
+        inputs: Any = {k: _tensor(x).to(trainer.accelerator.device) for k, x in fields.items()}
         with trainer.accelerator.autocast():
             drawn: Any = rollout(
                 trainer.model_wrapped,
@@ -72,10 +86,12 @@ class RolloutSampler:
                 _pad_left([torch.ones_like(prompt) for prompt in prompts]),
                 max_new_tokens=config.max_new_tokens,
                 temperature=trainer.temperature,
+                seeds=self.seeds and self.seeds[trainer.accelerator.process_index],
+                banned_tokens=self.banned,
                 generation_config=config,
                 return_sampling_mask=truncated,
                 tokenizer=getattr(trainer.processing_class, "tokenizer", trainer.processing_class),
-                **media,
+                **inputs,
             )
 
         def completions(x_BS: Tensor) -> list[Any]:
