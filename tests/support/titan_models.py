@@ -10,12 +10,15 @@ import transformers
 from support.models import INVARIANT
 from torchtitan.models import llama3, qwen3
 from torchtitan.models.common import ComplexRoPE, CosSinRoPE
+from torchtitan.models.common.attention import VarlenAttention
 from torchtitan.protocols.module import Module
 
 import attnpin
+from attnpin.engine.sending import send_update
+from attnpin.engine.served import Served
 from attnpin.integrations.torchtitan import invariant_spec, transformers_config
 
-VOCABULARY, WIDTH = 101, 64
+VOCABULARY, WIDTH, CHOICES = 101, 64, 3
 FAMILIES = ("llama3", "qwen3", "qwen3_moe")
 
 
@@ -33,7 +36,7 @@ def tiny_spec(family, fuse_qkv=True, layers=2, **rope):
         sizes |= {"head_dim": 12, "rope": CosSinRoPE.Config(dim=12, max_seq_len=64, **rope)}
         blocks = qwen3._build_qwen3_layers(**sizes, hidden_dim=104)
     if family == "qwen3_moe":
-        experts = {"moe_hidden_dim": 40, "num_experts": 8, "top_k": 3}
+        experts = {"moe_hidden_dim": 40, "num_experts": 8, "top_k": CHOICES}
         blocks[1:] = qwen3._build_qwen3_moe_layers(
             **sizes | {"n_layers": layers + 1}, **experts, moe_comm_backend="standard"
         )[1:]
@@ -58,14 +61,15 @@ class PlainAttention(Module):
     """By torch alone, since neither of torchtitan's has a backward pass on a CPU."""
 
     @dataclass(kw_only=True, slots=True)
-    class Config(Module.Config):
+    class Config(VarlenAttention.Config):
         pass
 
     def __init__(self, config):
         super().__init__()
 
-    def forward(self, q, k, v, *, attention_masks, scale, enable_gqa):
-        documents = (attention_masks == 0).cumsum(1)  # it is handed the positions
+    def forward(self, q_BLNH, k_BLNH, v_BLNH, *, attention_masks, scale, enable_gqa):
+        q, k, v, lengths = q_BLNH, k_BLNH, v_BLNH, attention_masks.cu_seq_q.diff()
+        documents = torch.repeat_interleave(lengths).view(q.shape[:2])
         mask = (documents[:, None, :, None] == documents[:, None, None, :]).tril()
         return torch.nn.functional.scaled_dot_product_attention(
             *(x.transpose(1, 2) for x in (q, k, v)), mask, scale=scale, enable_gqa=enable_gqa
@@ -120,28 +124,47 @@ def loss_of(logits, labels):
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
 
 
+def experts_in(dtype):
+    """Stock's would narrow float32, and hide a small error in ours."""
+    return mock.patch.object(torch.Tensor, "bfloat16", lambda x: x.to(dtype))
+
+
 def stock_pass(stock, dtype, tokens, positions, labels):
-    """Its logits, and its gradients by name. Its experts are kept from narrowing float32."""
+    """Its logits, and its gradients by name."""
     model = in_dtype(copy.deepcopy(stock), dtype)
-    with mock.patch.object(torch.Tensor, "bfloat16", lambda x: x.to(dtype)):
-        logits = model(tokens, positions, positions)
+    with experts_in(dtype):
+        logits = model(tokens, positions, model.get_attention_masks(positions))
     loss_of(logits, labels).backward()
     return logits.detach(), {name: p.grad.float() for name, p in model.named_parameters()}
 
 
-def check_gradients(found, stock, dtype, *batch):
-    """In bfloat16 they may be three times as far from stock's float32 ones as its own are."""
-    exact, rounded = (stock_pass(stock, one, *batch)[1] for one in (torch.float32, dtype))
+def _choices(spec, stock, dtype, tokens, positions):
+    """The experts that our model sends each token to, in each layer that has any."""
+    model, scores = our_model(spec, stock.state_dict(), dtype), []
+    for layer in filter(lambda layer: hasattr(layer, "moe"), model.layers.values()):
+        layer.moe.router.gate.register_forward_hook(lambda _, inputs, out: scores.append(out))
+    model(tokens, positions)
+    best = (x.argsort(descending=True, stable=True)[:, :CHOICES] for x in scores)
+    return [(None, x.contiguous().unflatten(0, tokens.shape)) for x in best]
+
+
+def check_gradients(found, spec, dtype, *batch):
+    """In bfloat16 they may be three times as far from stock's float32 ones as its own are.
+
+    Rounding decides near ties between experts there, so stock is then held to our choices.
+    """
+    stock = stock_model(spec)
+    held = torch.topk if dtype == torch.float32 else 2 * _choices(spec, stock, dtype, *batch[:2])
+    with mock.patch.object(torch, "topk", side_effect=held):
+        exact, rounded = (stock_pass(stock, one, *batch)[1] for one in (torch.float32, dtype))
     assert found.keys() == exact.keys()
     for name, wanted in exact.items():
         allowed = 3 * (rounded[name] - wanted).norm() + 1e-5 * wanted.norm()
-        assert (found[name] - wanted).norm() <= allowed < 0.4 * wanted.norm(), name
+        assert (found[name] - wanted).norm() <= allowed < 0.2 * wanted.norm(), name
 
 
 def served(spec, dtype, **changes):
     """An engine's model, with other weights."""
-    from attnpin.engine.served import Served
-
     config = transformers_config(spec)
     config.update(changes)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
@@ -150,7 +173,6 @@ def served(spec, dtype, **changes):
 
 def update(engine, model, adapters_only=False):
     """As `update_weights` does, with no vLLM round the engine."""
-    from attnpin.engine.sending import send_update
 
     def ask(method, *args):
         getattr(engine, method)(*args, *[engine.logits] * (method == "prove"))

@@ -1,5 +1,6 @@
 import copy
 import json
+import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -183,3 +184,9 @@ def test_nothing_is_dropped_in_silence():
         module(*qkv(), attention_masks=MASKS, score_mod=abs)
     with pytest.raises(attnpin.BackendError, match="flash3"):
         PinnedAttention.Config(policy="flash3").build()(*qkv(), attention_masks=MASKS)
+
+
+def test_released_pickles_find_their_classes():
+    for name in ("PinConverter", "PinnedAttention", "_Attention", "_pinning"):
+        found = pickle.loads(f"cattnpin.integrations.torchtitan\n{name}\n.".encode())
+        assert found is getattr(torchtitan.attention, name)

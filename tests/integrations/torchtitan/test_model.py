@@ -2,10 +2,11 @@
 
 import copy
 from dataclasses import replace
-from operator import attrgetter
+from functools import reduce
 
 import pytest
 import torch
+import transformers
 from support.titan_models import (
     FAMILIES,
     VOCABULARY,
@@ -21,7 +22,9 @@ from support.titan_models import (
     update,
 )
 from torch.nn.attention import current_flash_attention_impl
+from torchtitan.config import CompileConfig, ParallelismConfig, TrainingConfig
 from torchtitan.config.override import derive
+from torchtitan.distributed import ParallelDims
 from torchtitan.models import gpt_oss, llama3, qwen3
 from torchtitan.models.common import CosSinRoPE, FeedForward
 from torchtitan.models.common.attention import VarlenAttention
@@ -29,7 +32,8 @@ from torchtitan.models.common.linear import ScaledBiasRowwiseLinear
 from torchtitan.models.common.token_dispatcher import DeepEPTokenDispatcher
 
 import attnpin
-from attnpin.integrations.torchtitan import invariant_spec, transformers_config
+from attnpin.distributed.pins import policy_of
+from attnpin.integrations.torchtitan import invariant_spec, pinned_spec, transformers_config
 
 POSITIONS = torch.stack(
     [torch.cat([torch.arange(n) for n in row]) for row in ((7, 33), (30, 1, 9))]
@@ -65,7 +69,7 @@ def test_it_has_transformers_bits_and_stocks_gradients(family, dtype, changes):
         torch.testing.assert_close(logits, unpinned, rtol=0, atol=2e-5)
     loss_of(logits, LABELS).backward()
     found = {name: p.grad.float() for name, p in model.named_parameters()}
-    check_gradients(found, stock, dtype, TOKENS, POSITIONS, LABELS)
+    check_gradients(found, spec, dtype, TOKENS, POSITIONS, LABELS)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -129,8 +133,6 @@ def test_an_update_names_what_differs_and_no_more():
 
 
 def test_every_flavor_has_a_transformers_model_of_its_size():
-    import transformers
-
     for family, flavors in ((llama3, llama3.llama3_configs), (qwen3, qwen3.qwen3_configs)):
         for flavor in flavors:
             spec = family.model_registry(flavor)
@@ -173,9 +175,7 @@ def as_kind(kind):
 def test_what_transformers_cannot_follow_is_refused_by_name(family, path, value):
     spec = invariant_spec(tiny_spec(family))
     *parents, field = path.split(".")
-    parent = (
-        attrgetter(".".join(parents))(spec.model.layers[1]) if parents else spec.model.layers[1]
-    )
+    parent = reduce(getattr, parents, spec.model.layers[1])
     setattr(parent, field, value(getattr(parent, field)) if callable(value) else value)
     with pytest.raises(attnpin.InvarianceError, match=f"layers.1.{path}"):
         spec.model.build()
@@ -188,6 +188,8 @@ def test_fused_kernels_and_other_models_are_refused():
         ).model.build()
     with pytest.raises(attnpin.InvarianceError, match="GptOssModel"):
         invariant_spec(gpt_oss.model_registry("debugmodel"))
+    with pytest.raises(attnpin.InvarianceError, match="parallelize_fn"):
+        invariant_spec(pinned_spec(llama3.model_registry("debugmodel", attn_backend="varlen")))
     with pytest.raises(ValueError, match="invariant=False"):
         invariant_spec(tiny_spec("llama3"), attnpin.Policy(invariant=False))
 
@@ -201,3 +203,45 @@ def test_a_call_that_cannot_be_honoured_is_refused():
         model(TOKENS, POSITIONS[:, :1])
     with torch.autocast("cpu"), pytest.raises(attnpin.InvarianceError, match="autocast"):
         model(TOKENS, POSITIONS)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"spmd_backend": "full_dtensor"}, "parallelism.spmd_backend is 'full_dtensor'"),
+        ({"context_parallel_degree": 2, "context_parallel_load_balancer": "ptrr"}, "balancer"),
+        ({"tensor_parallel_degree": 4}, "must divide 2 key heads"),
+        ({"tensor_parallel_degree": 2, "context_parallel_degree": 6}, "leaves only 4"),
+        ({"expert_parallel_degree": 3}, "must divide 8 experts"),
+        ({"compile": True}, "compile.enable is True"),
+    ],
+)
+def test_settings_are_refused_before_anything_is_split(changes, named):
+    spec = invariant_spec(tiny_spec("qwen3_moe"))
+    settings = {"spmd_backend": "partial_dtensor", "context_parallel_load_balancer": None} | changes
+    compiling = CompileConfig(enable=settings.pop("compile", False))
+    parallelism = ParallelismConfig(**settings)
+    with pytest.raises((ValueError, attnpin.InvarianceError), match=named):
+        spec.parallelize_fn(
+            spec.model.build(),
+            parallel_dims=ParallelDims.from_config(parallelism, 12),
+            training=TrainingConfig(disable_cuda_graphs=True),
+            parallelism=parallelism,
+            compile_config=compiling,
+            ac_config=None,
+            dump_folder="",
+        )
+
+
+@pytest.mark.slow
+def test_torchtitans_configs_are_found_under_our_module():
+    from attnpin.integrations.torchtitan import config_registry
+
+    assert {"llama3_405b", "qwen3_30b_a3b", "sft_debugmodel"} < set(dir(config_registry))
+    assert not hasattr(config_registry, "model_registry")
+    with pytest.warns(UserWarning, match="load_balance_coeff"):
+        config = config_registry.qwen3_moe_debug()
+    config.model_spec.model.update_from_config(config=config)
+    with torch.device("meta"):
+        model = config.model_spec.model.build()
+    assert policy_of(model).invariant

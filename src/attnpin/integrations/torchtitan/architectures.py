@@ -5,6 +5,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torchtitan.config import Configurable
+from torchtitan.models import llama3, qwen3
 from torchtitan.models.common.attention import (
     FlexAttention,
     FusedQKVLinear,
@@ -19,20 +20,18 @@ from torchtitan.models.common.moe import GroupedExperts, MoE, RoutedExperts, Tok
 from torchtitan.models.common.nn_modules import RMSNorm
 from torchtitan.models.common.rope import ComplexRoPE, CosSinRoPE, RoPE
 from torchtitan.models.common.token_dispatcher import AllToAllTokenDispatcher, LocalTokenDispatcher
-from torchtitan.models.llama3 import Llama3Model, Llama3StateDictAdapter, Llama3TransformerBlock
-from torchtitan.models.qwen3 import Qwen3Model, Qwen3StateDictAdapter, Qwen3TransformerBlock
 
 from attnpin.compat.torchtitan import FORCED_BALANCE
 from attnpin.integrations.torchtitan.attention import PinnedAttention
 from attnpin.records.errors import InvarianceError
 
-ANY = ...
+_ANY = ...
 _REMEDY = "or pin attention alone, with PinConverter."
-_ROPE = dict.fromkeys((field.name for field in fields(RoPE.Config)), ANY)
+_ROPE = dict.fromkeys((field.name for field in fields(RoPE.Config)), _ANY)
 
 
 def _free(names: str) -> dict[str, Any]:
-    return dict.fromkeys(names.split(), ANY)
+    return dict.fromkeys(names.split(), _ANY)
 
 
 # Each accepted module, with the values that each field may have. Fields not named must be None.
@@ -63,28 +62,31 @@ _EXPERTS: dict[Any, dict[str, Any]] = {
 
 class Family(NamedTuple):
     model: Any
+    parallelize: Any
     adapter: Any  # which gives its weights transformers' names and layout
     modules: dict[Any, dict[str, Any]]
 
 
 FAMILIES = {
     "llama": Family(
-        Llama3Model,
-        Llama3StateDictAdapter,
+        llama3.Llama3Model,
+        llama3.parallelize_llama,
+        llama3.Llama3StateDictAdapter,
         {
             **_COMMON,
-            Llama3TransformerBlock: _BLOCK,
+            llama3.Llama3TransformerBlock: _BLOCK,
             GQAttention: _ATTENTION,
             ComplexRoPE: _ROPE | {"scaling": ["none", "llama", "yarn"]},
         },
     ),
     "qwen3": Family(
-        Qwen3Model,
-        Qwen3StateDictAdapter,
+        qwen3.Qwen3Model,
+        qwen3.parallelize_qwen3,
+        qwen3.Qwen3StateDictAdapter,
         {
             **_COMMON,
             **_EXPERTS,
-            Qwen3TransformerBlock: _BLOCK | _free("moe"),
+            qwen3.Qwen3TransformerBlock: _BLOCK | _free("moe"),
             GQAttention: _ATTENTION | _free("qk_norm"),
             CosSinRoPE: _ROPE | {"scaling": ["none", "yarn"]},
         },
@@ -124,7 +126,7 @@ def settings_of(config: Any, family: str) -> dict[str, Any]:
         "rms_norm_eps": _common(config, RMSNorm, "eps"),
         "tie_word_embeddings": config.enable_weight_tying,
         "max_position_embeddings": attention.rope.max_seq_len,
-        "rope_parameters": rope_parameters(attention.rope),
+        "rope_parameters": _rope_parameters(attention.rope),
         "hidden_act": "silu",
         "use_sliding_window": False if family == "qwen3" else None,
     }
@@ -140,7 +142,7 @@ def settings_of(config: Any, family: str) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
 
 
-def rope_parameters(rope: Any) -> dict[str, Any]:
+def _rope_parameters(rope: Any) -> dict[str, Any]:
     scaling: dict[str, Any] = {"rope_type": "default"}
     if rope.scaling == "llama":
         same = ("low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
@@ -169,7 +171,7 @@ def _check_modules(config: Any, accepted: dict[Any, dict[str, Any]]) -> None:
             )
         for field in fields(node):
             allowed = (by_config[type(node)] | _free("param_init")).get(field.name, [None])
-            if allowed is not ANY and (value := getattr(node, field.name)) not in allowed:
+            if allowed is not _ANY and (value := getattr(node, field.name)) not in allowed:
                 raise InvarianceError(
                     f"{name}.{field.name} is {value!r}, which the transformers model can't follow. "
                     f"Set it to {' or '.join(map(repr, allowed))}, {_REMEDY}"

@@ -37,6 +37,7 @@ def _invariant(stock: Callable[[], Any]) -> Any:
             mixture.load_balance_coeff = None
             warn_once(
                 "transformers' Qwen3-MoE has no bias on its routers, so this config turns off "
-                "load_balance_coeff. Experts aren't balanced, and a checkpoint's biases aren't read."
+                "load_balance_coeff: nothing balances the experts, and no checkpoint's biases "
+                "are read."
             )
     return torchtitan.invariant_config(config)

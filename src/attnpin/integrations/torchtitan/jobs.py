@@ -11,7 +11,7 @@ from torchtitan.distributed.fsdp import apply_fsdp_to_decoder
 from transformers import AutoConfig
 
 from attnpin.dispatch.environment import as_policy
-from attnpin.integrations.torchtitan.architectures import family_of, settings_of
+from attnpin.integrations.torchtitan.architectures import FAMILIES, family_of, settings_of
 from attnpin.integrations.torchtitan.model import InvariantDecoder
 from attnpin.integrations.torchtitan.parallel import split
 from attnpin.records.errors import InvarianceError
@@ -43,7 +43,13 @@ def invariant_spec(spec: Any, policy: Policy | str | list[str] | None = None) ->
     chosen = as_policy(policy)
     if chosen.invariant is False:
         raise ValueError("policy has invariant=False. Leave that out, or use pinned_spec.")
-    own = {"family": _family(spec.model), "policy": replace(chosen, invariant=True)}
+    family = _family(spec.model)
+    if spec.parallelize_fn not in (FAMILIES[family].parallelize, _parallelize):
+        raise InvarianceError(
+            f"parallelize_fn is {spec.parallelize_fn!r}, which ours would replace. Pass the spec "
+            "that model_registry gives, and wrap the parallelize_fn of the one that this returns."
+        )
+    own = {"family": family, "policy": replace(chosen, invariant=True)}
     model = derive(copy.deepcopy(spec.model), InvariantDecoder.Config, **own)
     return replace(spec, model=model, parallelize_fn=_parallelize)
 

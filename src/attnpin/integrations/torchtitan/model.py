@@ -17,11 +17,12 @@ from torchtitan.models.utils import get_moe_model_nparams_and_flops
 
 from attnpin.compat.torch import DisableTorchFunction
 from attnpin.distributed.groups import Group
-from attnpin.engine.sending import SOURCE_MARK
+from attnpin.engine.sources import SOURCE_MARK
 from attnpin.hf import documents
 from attnpin.integrations.torchtitan.architectures import settings_of
 from attnpin.integrations.torchtitan.attention import PinnedAttention
 from attnpin.integrations.torchtitan.layers import Experts, Mixture, Rotary
+from attnpin.integrations.torchtitan.parallel import make_copies_agree
 from attnpin.integrations.torchtitan.sending import TitanSource
 from attnpin.pinning import pin
 from attnpin.records.errors import InvarianceError
@@ -52,6 +53,10 @@ class InvariantDecoder(Decoder):
         self.config = config
         setattr(self, SOURCE_MARK, TitanSource)
         pin(self, config.policy)
+
+    def init_states(self, *, buffer_device: torch.device | None = None) -> None:
+        super().init_states(buffer_device=buffer_device)
+        make_copies_agree(self)
 
     def get_attention_masks(self, positions: Tensor) -> None:
         """Documents are found in `forward`, since torchtitan can't deal them out over "cp"."""
@@ -105,6 +110,7 @@ def _with_our_layers(stock: Any) -> Any:
     settings, config = settings_of(stock, stock.family), copy.deepcopy(stock)
     for layer in config.layers:
         attention = layer.attention
+        attention.head_dim = settings["head_dim"]  # so that it works out the scale as they do
         attention.inner_attention = PinnedAttention.Config()
         attention.rope = Rotary.Config(
             head_dim=settings["head_dim"],

@@ -38,6 +38,16 @@ def split(model: Any, dims: Any, sequence_parallel: bool) -> None:
         _split_over_tp(model, tp, sequence_parallel)
 
 
+@torch.no_grad()
+def make_copies_agree(model: nn.Module) -> None:
+    """On a CPU, ranks whose parts of one weight differ in size go on to draw different numbers."""
+    for weight in model.parameters():
+        if isinstance(weight, DTensor):
+            for dim, placement in enumerate(weight.placements):
+                if placement.is_replicate():
+                    Group(weight.device_mesh.get_group(dim)).broadcast(weight.to_local())
+
+
 def _split_over_tp(model: Any, mesh: DeviceMesh, sequence_parallel: bool) -> None:
     """Every linear layer but the routers is split by its outputs, and the embedding by its rows."""
     group, blocks = Group(mesh.get_group()), model.layers.values()
