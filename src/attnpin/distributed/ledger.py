@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from attnpin.compat.torch import Sharding, running_ddp
+from attnpin.dispatch.environment import warn_once
 from attnpin.distributed.checksums import own_part
 from attnpin.distributed.groups import Group, summed
 from attnpin.kernels.primitives import LIMIT, STEP
@@ -18,6 +19,7 @@ from attnpin.records.errors import InvarianceError
 
 # A matrix with shorter rows, as LoRA's B, is summed transposed, which fills the kernels' lanes.
 _NARROW = 32
+_FAINT = 2**24  # steps, below which a sum has fewer digits than a float32
 _UNCOVERED = (
     "got a gradient that attnpin.accumulating can't add in a fixed order. It covers the weights of "
     "linear layers, norms, embeddings, experts and mixers, and those that scale or shift each "
@@ -152,6 +154,8 @@ class Ledger:
 
     def settle(self, everyone: list[Group]) -> None:
         """Complete the sums, and add them to the parameters' gradients."""
+        if not self.accounts:
+            return
         flags = (torch.tensor([account.used]) for account in self.accounts)
         used = [x for x, any_has in zip(self.accounts, self._any(flags, everyone)) if any_has]  # noqa: B905
         self._scatter(lambda sharding: sharding.unit is self._unit)
@@ -160,8 +164,23 @@ class Ledger:
                 account.scatter()
             account.add_copies()
         spoiled = self._any((account.spoiled for account in used), everyone)
+        self._warn_if_faint(used, everyone)
         for account, is_spoiled in zip(used, spoiled, strict=True):
             account.hand_over(is_spoiled)
+
+    def _warn_if_faint(self, used: list[Account], everyone: list[Group]) -> None:
+        """Usually the first parameter shows that they aren't."""
+        largest = 0
+        for account in used:
+            assert account.shard is not None
+            if account.shard.numel() and largest < _FAINT:
+                largest = max(largest, *(abs(int(x)) for x in account.shard.aminmax()))
+        is_any, is_clear = self._any([torch.tensor([largest > 0, largest >= _FAINT])], everyone)
+        if is_any and not is_clear:
+            warn_once(
+                f"No gradient reaches {_FAINT * STEP:.0e}, and attnpin.accumulating rounds them to "
+                f"multiples of {STEP:.0e}. Scale the loss up by a power of two."
+            )
 
     def _any(self, flags: Iterable[Tensor], everyone: list[Group]) -> list[bool]:
         listed = [x.to(self.accounts[0].spoiled) for x in flags]

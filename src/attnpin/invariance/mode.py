@@ -23,7 +23,8 @@ from attnpin.invariance.operators import (
 )
 from attnpin.invariance.recomputation import Reopens, follow_checkpoints, passed_on
 from attnpin.invariance.refusals import FLOATS, WITHOUT_GUARANTEE, Refusal
-from attnpin.ops.sums import OPEN, broadcast
+from attnpin.invariance.spreading import SPREADING, alike, spread
+from attnpin.ops.sums import OPEN
 from attnpin.ops.tables import LOOK_UPS, look_up_for
 
 _MODES = (__name__, "attnpin.invariance.own_code")
@@ -58,6 +59,9 @@ class InvariantMode(TorchFunctionMode, Reopens):
         name = func.__name__
         if isinstance(func, OpOverloadPacket):
             name = f"torch.ops.{name}"  # another library's `linear` is not torch's
+        if OPEN and name in SPREADING:
+            with DisableTorchFunction():
+                return spread(func, args, kwargs)
         if name in _PASSED_AS_THEY_ARE:
             return func(*args, **kwargs)
         look_up = look_up_for(func, name, args) if name in LOOK_UPS else None
@@ -68,7 +72,7 @@ class InvariantMode(TorchFunctionMode, Reopens):
         if OPEN and sound and len(args) == 2:
             follow_checkpoints()
             with DisableTorchFunction():
-                args = broadcast(*args), broadcast(*args[::-1])
+                args = alike(*args)
         if sound and not kwargs and not is_compiling():
             return func(*args, **kwargs)
         if is_compiling():

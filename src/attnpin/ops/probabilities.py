@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnpin.kernels.operator import operator
-from attnpin.ops import devices
+from attnpin.ops import devices, sums
 from attnpin.ops.opaque import elementwise
 from attnpin.ops.reductions import row_sum
 
@@ -37,4 +37,5 @@ def log_softmax(x: Tensor) -> Tensor:
         return x.float()
     wide = x.float()
     shifted = wide - wide.detach().amax(-1, keepdim=True)
-    return shifted - elementwise("log", row_sum(elementwise("exp", shifted))).unsqueeze(-1)
+    logs = elementwise("log", row_sum(elementwise("exp", shifted))).unsqueeze(-1)
+    return shifted - (sums.expand(logs, x.shape) if sums.OPEN else logs)

@@ -31,7 +31,7 @@ def for_each_token(weight_N: Tensor, like: Tensor) -> Tensor:
     if not (torch.is_grad_enabled() and weight_N.requires_grad):
         return weight_N
     if sums.OPEN:
-        return sums.broadcast(weight_N, like)
+        return sums.expand(weight_N, like.shape)
     return _repeat(weight_N, math.prod(like.shape[:-1])).view(like.shape)
 
 

@@ -4,6 +4,7 @@ A weight's gradient is a sum over tokens. Only the tokens of one run, which is `
 from their document's start, are added as floats. R rows, T tokens, C choices, X experts.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -53,11 +54,13 @@ class Rows:
         return rows.only(each_R.scatter(0, places_TC.flatten(), each_R))
 
     def in_chunks(self, size: int) -> list["Rows"]:
-        """At least one, of about `size` rows, that cut no run in two."""
-        every_R, runs_R = torch.arange(len(self.places)).to(self.places), self.places // RUN
-        firsts_R = (every_R * (runs_R.diff(prepend=runs_R[:1]) != 0)).cummax(0).values
-        sizes = (firsts_R // size).unique_consecutive(return_counts=True)[1].tolist()
-        return list(map(self.only, self.places.split(sizes or [0])))
+        """At least one, that cut no run in two: each of at most `size` rows, or of one run."""
+        ends = (self.places // RUN).unique_consecutive(return_counts=True)[1].cumsum(0).tolist()
+        cuts, taken = [0], 0
+        while taken < len(ends):
+            taken = max(bisect_right(ends, cuts[-1] + size), taken + 1)
+            cuts.append(ends[taken - 1])
+        return list(map(self.only, self.places.tensor_split(cuts[1:-1])))
 
     def in_runs(self, a_RM: Tensor, b_RN: Tensor, ends_X: Tensor) -> tuple[Tensor, ...]:
         """The last four arguments of `Primitives.add_products`, for whole runs."""

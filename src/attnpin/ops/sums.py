@@ -14,6 +14,7 @@ from torch import Tensor
 from attnpin.compat.torch import Route, is_wanted, route_to_parameter
 from attnpin.kernels.context import context
 from attnpin.ops import devices
+from attnpin.ops.reductions import row_sum
 from attnpin.ops.runs import Rows
 
 # The ledgers of the open blocks. Not for each thread, since a checkpoint may be recomputed on
@@ -108,30 +109,24 @@ def _slopes(route: Route) -> Tensor:
     return slopes
 
 
-class _Broadcast(torch.autograd.Function):
+class _Expand(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, shape: Sequence[int]) -> Tensor:
-        ctx.rows, ctx.shape = context.rows, weight.shape
-        return weight.expand(shape)
+    def forward(ctx: Any, x: Tensor, shape: Sequence[int]) -> Tensor:
+        ctx.rows, ctx.shape = context.rows, x.shape
+        return x.expand(shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
         own = [dim - len(ctx.shape) for dim, size in enumerate(ctx.shape) if size != 1]
         terms = grad.movedim(own, list(range(-len(own), 0)))
-        if (target := for_rows(ctx, 0, terms.shape[: terms.ndim - len(own)])) is None:
-            return grad.sum_to_size(ctx.shape), None
-        target.add_rows(terms)
-        return None, None
+        copies = terms.shape[: terms.ndim - len(own)]
+        if (target := for_rows(ctx, 0, copies)) is not None:
+            target.add_rows(terms)
+            return None, None
+        rows = grad.movedim(own, list(range(len(own)))).reshape(ctx.shape.numel(), copies.numel())
+        return row_sum(rows).view(ctx.shape).to(grad.dtype), None
 
 
-def broadcast(x: Any, other: Any) -> Any:
-    """`x`, or if it is a weight that meets each of `other`'s tokens, the same in their shape."""
-    if not (isinstance(x, Tensor) and isinstance(other, Tensor) and x.requires_grad):
-        return x
-    spreads = other.ndim > x.ndim or other.numel() > x.numel()
-    # A tensor without dimensions has no say in the result's dtype.
-    if not spreads or x.dtype not in devices.FLOATS or (x.ndim == 0 and x.dtype != other.dtype):
-        return x
-    if x.grad_fn is not None and route_to_parameter(x.grad_fn) is None:
-        return x
-    return _Broadcast.apply(x, torch.broadcast_shapes(x.shape, other.shape))
+def expand(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """`x.expand(shape)`. A weight's copies add to its sums, and any other's in a fixed order."""
+    return x if x.shape == tuple(shape) else _Expand.apply(x, shape)

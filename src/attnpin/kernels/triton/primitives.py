@@ -17,6 +17,9 @@ from attnpin.kernels.triton.products import batched_matmul as batched_matmul
 from attnpin.kernels.triton.products import grouped_matmul as grouped_matmul
 from attnpin.kernels.triton.products import grouped_outer as grouped_outer
 from attnpin.kernels.triton.products import linear as linear
+from attnpin.kernels.triton.sums import add_products as add_products
+from attnpin.kernels.triton.sums import add_rows as add_rows
+from attnpin.kernels.triton.sums import new_sums as new_sums
 
 _GRADIENT_ROWS = 16  # for each program of a norm's backward pass
 
