@@ -1,8 +1,10 @@
 """Tiny vLLM engines, and the comparison of their logprobs with `score`'s."""
 
 import contextlib
+from importlib.util import find_spec
 from unittest import mock
 
+import pytest
 import torch
 import transformers
 from support.hybrids import HYBRIDS, hybrid
@@ -10,7 +12,12 @@ from support.models import INVARIANT, VOCABULARY, sequences, tiny
 from support.training import tokenizer
 
 import attnpin
+from attnpin.compat.vllm import is_0_24
+from attnpin.invariance.compilers import INDUCTOR_CAN_BE_EXACT
 
+ON_0_24 = find_spec("vllm") is not None and is_0_24()
+after_0_24 = pytest.mark.skipif(ON_0_24, reason="vLLM 0.24 lacks this")
+compiling = pytest.mark.skipif(not INDUCTOR_CAN_BE_EXACT, reason="this Inductor is refused")
 SMALL = {
     "max_model_len": 64,
     "max_num_seqs": 4,

@@ -11,10 +11,12 @@ from unittest import mock
 
 import torch
 from vllm.model_executor.layers.attention import attention
+from vllm.model_executor.warmup.kernel_warmup import kernel_warmup
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu import cudagraph_utils, warmup
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from attnpin.compat.vllm import is_0_24
 from attnpin.kernels import replay
 
 
@@ -30,7 +32,7 @@ class Graph:
 
 
 @contextmanager
-def _capture(graph, pool, stream):
+def _capture(graph, pool, stream=None):
     capturing = "transformers.utils.import_utils.is_cuda_stream_capturing"
     # A GPU sees the kernels inside the operator that a compiled engine wraps its attention in.
     opened = {"unified_attention_with_output": attention.unified_attention_with_output}
@@ -45,8 +47,9 @@ def _capture(graph, pool, stream):
 
 
 torch.cuda.CUDAGraph, torch.cuda.graph = Graph, _capture
+torch.cuda.mem_get_info = lambda: (0, 0)
 type(current_platform).graph_pool_handle = object
-cudagraph_utils.graph_capture = lambda *_: nullcontext(SimpleNamespace(stream=None))
+cudagraph_utils.graph_capture = lambda *_, **named: nullcontext(SimpleNamespace(stream=None))
 cudagraph_utils.capture_pool = lambda *_: nullcontext()
 
 
@@ -57,10 +60,15 @@ class Extension:
         init_workspace_manager(self.device)
         runner.profile_run()
         runner._dummy_run(runner.max_num_tokens, is_profile=True)  # as FlashInfer's tuning does
-        warmup.warmup_kernels(runner, self.execute_model, self.sample_tokens)
-        warmup.run_kv_cache_sizing_warmup(runner, self.execute_model, self.sample_tokens)
+        if is_0_24():  # which warms up after it has captured
+            kernel_warmup(self)
+        else:
+            warmup.warmup_kernels(runner, self.execute_model, self.sample_tokens)
+            warmup.run_kv_cache_sizing_warmup(runner, self.execute_model, self.sample_tokens)
         if capture:
             runner.capture_model()
+        if is_0_24():
+            warmup.warmup_kernels(runner, self.execute_model, self.sample_tokens)
         with torch.inference_mode():
             runner._dummy_sampler_run(runner._dummy_run(runner.max_num_reqs)[1])
 

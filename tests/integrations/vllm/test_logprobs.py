@@ -4,7 +4,9 @@ from unittest import mock
 import pytest
 import torch
 from support.engines import (
+    after_0_24,
     both_logprobs,
+    compiling,
     engine,
     generate,
     is_exact,
@@ -85,6 +87,7 @@ def test_preemption_changes_nothing(tmp_path, runner):
     assert torch.equal(*both_logprobs(model, outputs))
 
 
+@after_0_24
 @on_both_runners
 @isolated
 def test_truncated_logprobs_are_normalised_over_the_candidates(tmp_path, runner):
@@ -105,7 +108,9 @@ def test_truncated_logprobs_are_normalised_over_the_candidates(tmp_path, runner)
     assert [sorted(kept) for kept in masks[3]] == [[5, 6]] * 5
 
 
-@pytest.mark.parametrize("mode", ["raw_logprobs", "processed_logprobs", "raw_logits"])
+@pytest.mark.parametrize(
+    "mode", ["raw_logprobs", "processed_logprobs", pytest.param("raw_logits", marks=after_0_24)]
+)
 @isolated
 def test_the_mode_is_honoured_for_alternatives_too(tmp_path, mode):
     model = trainers(tmp_path)
@@ -283,6 +288,7 @@ def test_tensor_parallelism_equals_one_process(tmp_path, family, ranks):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+@compiling
 @isolated
 def test_vllms_compiler_keeps_the_bits(tmp_path, family):
     model = trainers(tmp_path, family, torch.bfloat16, num_hidden_layers=2)

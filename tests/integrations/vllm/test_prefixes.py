@@ -4,7 +4,16 @@ from unittest import mock
 
 import pytest
 import torch
-from support.engines import both_logprobs, engine, generate, gpu_engine, params, prompts, trainers
+from support.engines import (
+    after_0_24,
+    both_logprobs,
+    engine,
+    generate,
+    gpu_engine,
+    params,
+    prompts,
+    trainers,
+)
 from support.hybrids import HYBRIDS, IN_CHUNKS, scans_in_chunks
 from support.isolation import RUNNERS, isolated
 
@@ -67,6 +76,7 @@ def test_it_can_be_turned_off(tmp_path, runner):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("runner", RUNNERS)
+@after_0_24
 @isolated
 def test_matches_inside_a_page(tmp_path, runner):
     model, (first,) = trainers(tmp_path, "qwen3_5_text"), prompts(42)
@@ -97,6 +107,10 @@ def test_the_control_leaves_a_recurrent_state_behind(tmp_path):
 
     model = trainers(tmp_path, "qwen3_5_text")
     fewer = {kind: copiers[:1] for kind, copiers in states.COPIERS.items()}
-    with mock.patch.dict(states.COPIERS, fewer), engine(tmp_path, **ROOMY) as llm:
+    with (
+        mock.patch.dict(states.COPIERS, fewer),
+        mock.patch("attnpin.compat.vllm_0_24._carry_states"),
+        engine(tmp_path, **ROOMY) as llm,
+    ):
         outputs, _ = converse(llm)
     assert not torch.equal(*both_logprobs(model, outputs))

@@ -7,8 +7,11 @@ from importlib.metadata import entry_points
 import pytest
 import torch
 from support.engines import (
+    ON_0_24,
     SMALL,
+    after_0_24,
     both_logprobs,
+    compiling,
     engine,
     generate,
     is_exact,
@@ -82,6 +85,7 @@ def test_vllms_own_models_are_refused(tmp_path):
 
 
 @pytest.mark.slow
+@compiling
 @isolated
 def test_compiling_gets_the_options_that_keep_the_bits(tmp_path):
     from attnpin.integrations.transformers import EXACT_OPTIONS
@@ -108,6 +112,7 @@ def test_requests_that_score_could_not_follow_are_refused_by_name(tmp_path):
 
 
 @pytest.mark.slow
+@after_0_24
 @isolated
 def test_no_mask_comes_back_where_nothing_is_truncated(tmp_path):
     model = trainers(tmp_path)
@@ -127,10 +132,26 @@ def test_a_checkpoint_with_a_tensor_missing_is_refused(tmp_path):
         engine(tmp_path).__enter__()
 
 
-def test_an_untested_vllm_is_refused(monkeypatch):
+@pytest.mark.skipif(not ON_0_24, reason="later releases have these")
+@isolated
+def test_what_vllm_0_24_lacks_is_refused_by_name(tmp_path):
+    saved(tmp_path)
+    for message, changes in {
+        "logprobs mode 'raw_logits'": {"logprobs_mode": "raw_logits"},
+        "routed experts": {"enable_return_routed_experts": True},
+        "drops roundings": {"compilation_config": {"mode": 3}},
+    }.items():
+        with pytest.raises((attnpin.InvarianceError, ValueError), match=message):
+            configured(tmp_path, **changes)
+    with engine(tmp_path) as llm, pytest.raises(ValueError, match="has no return_sampling_mask"):
+        generate(llm, prompts(3), params(top_p=0.9))
+
+
+@pytest.mark.parametrize("version", ["0.23.0", "0.25.1", "0.34.0", "0.37.0"])
+def test_an_untested_vllm_is_refused(monkeypatch, version):
     monkeypatch.setenv("ATTNPIN_VLLM", "1")
-    monkeypatch.setattr(attnpin_vllm, "_version", lambda: "0.37.0")
-    with pytest.raises(RuntimeError, match=r"vLLM 0\.24, 0\.35, 0\.36, and this is 0\.37\.0"):
+    monkeypatch.setattr(attnpin_vllm, "_version", lambda: version)
+    with pytest.raises(RuntimeError, match=rf"vLLM 0\.24, 0\.35, 0\.36, and this is {version}"):
         attnpin_vllm.register()
     monkeypatch.setenv("ATTNPIN_VLLM", "2")
     with pytest.raises(ValueError, match="ATTNPIN_VLLM is '2'"):

@@ -6,7 +6,17 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support.engines import engine, is_exact, loaded, params, prompts, saved, train, trainers
+from support.engines import (
+    compiling,
+    engine,
+    is_exact,
+    loaded,
+    params,
+    prompts,
+    saved,
+    train,
+    trainers,
+)
 from support.hybrids import hybrid
 from support.isolation import isolated
 from support.models import INVARIANT, pinned, tiny, with_lora
@@ -306,6 +316,7 @@ def test_a_lock_file_and_an_adapter_at_start_up(tmp_path):
 
 
 @pytest.mark.exhaustive
+@compiling
 @isolated
 def test_compiled_code_sees_new_weights_and_gives_way_to_new_adapters(tmp_path):
     model = trainers(tmp_path, num_hidden_layers=1)
