@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, get_args
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import torch
 from torch import Tensor, nn
@@ -95,8 +95,17 @@ def lone_leaf(module: Any, kind: type[Kind]) -> Kind | None:
     return None if leaf.settings and leaf._was_reconfigured() else leaf
 
 
+class Projected(NamedTuple):
+    """Stands for the input of several linear layers, whose products have been taken together."""
+
+    shape: torch.Size
+    products: dict[nn.Module, Tensor]
+
+
 class Linear(Leaf):
-    def compute(self, x: Tensor) -> Tensor:
+    def compute(self, x: Any) -> Tensor:
+        if type(x) is Projected:
+            return x.products[self.module]
         held = self.module._parameters
         if "weight" in held and "bias" in held:  # as `_weights` has it, for most of a pass's calls
             return linear(x, held["weight"], held["bias"])  # type: ignore[arg-type]

@@ -24,6 +24,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 REPEATABLE = frozenset(
     {"linear", "batched_matmul", "norm", "activation", "row_sum"}
     | {"added_norm", "gated", "rotate", "softmax", "route"}
+    | {"linears", "gated_linear", "store"}
     | {"sort_choices", "spread_choices", "combine_choices"}
     | {"cpu_attention", "scan", "causal_conv1d"}
 )
@@ -55,7 +56,7 @@ def operator(
     source: Callable[..., Any] | Devices,
     fake: Callable[..., Any],
     save: Callable[..., None] = _save_nothing,
-    backward: Callable[..., Any] = no_gradient,
+    backward: Any = no_gradient,
 ) -> Callable[..., Any]:
     """Define `torch.ops.attnpin.<name>`, and return a function that takes the cheapest way in.
 
@@ -72,7 +73,10 @@ def operator(
     kernel = source if callable(source) else primitive
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"attnpin::{name}", fake, lib=_LIBRARY)
-    torch.library.register_autograd(f"attnpin::{name}", backward, setup_context=save, lib=_LIBRARY)
+    if backward is not None:  # one that writes in place can have none
+        torch.library.register_autograd(
+            f"attnpin::{name}", backward, setup_context=save, lib=_LIBRARY
+        )
     registered = getattr(torch.ops.attnpin, name).default
 
     def forward(ctx: Any, *inputs: Any) -> Any:

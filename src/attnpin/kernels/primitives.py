@@ -57,6 +57,20 @@ class Primitives(Protocol):
     def linear(self, x: Tensor, weight_NK: Tensor, bias_N: Tensor | None) -> Tensor:
         """`x @ weight.T + bias` for x `[..., K]`, all of one dtype. Has `batched_matmul`'s bits."""
 
+    def linears(
+        self, x: Tensor, weights: list[Tensor], biases: list[Tensor | None]
+    ) -> list[Tensor]:
+        """`linear` with each weight, for an `x` that isn't empty."""
+
+    def gated_linear(
+        self, x: Tensor, weights: list[Tensor], biases: list[Tensor | None], kind: Activation
+    ) -> Tensor:
+        """`gated` of two such products."""
+
+    def store(self, k: Tensor, v: Tensor, places_T: Tensor, keys: Tensor, values: Tensor) -> None:
+        """Write `[T, heads, dim]` into `[pages, slots, heads, dim]`, at int64 places that count
+        across the pages and lie within them."""
+
     def batched_matmul(self, a_BMK: Tensor, b_BKN: Tensor) -> Tensor: ...
 
     def grouped_matmul(self, a_MK: Tensor, b_XKN: Tensor, ends_X: Tensor) -> Tensor:

@@ -52,6 +52,25 @@ def linear(x: Tensor, weight_NK: Tensor, bias_N: Tensor | None) -> Tensor:
     return out
 
 
+def linears(x: Tensor, weights: list[Tensor], biases: list[Tensor | None]) -> list[Tensor]:
+    """One after the other: a replay calls the core at no cost."""
+    return list(map(linear, itertools.repeat(x), weights, biases))
+
+
+def gated_linear(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], kind: Activation
+) -> Tensor:
+    return gated(linear(x, weights[0], biases[0]), linear(x, weights[1], biases[1]), kind)
+
+
+def store(k_THD: Tensor, v_THD: Tensor, places_T: Tensor, keys: Tensor, values: Tensor) -> None:
+    for pages, new in ((keys, k_THD), (values, v_THD)):
+        if pages.is_contiguous():  # in a form that a replay can hand to the core
+            pages.flatten(0, 1).index_copy_(0, places_T, new)
+        else:
+            pages[places_T // pages.shape[1], places_T % pages.shape[1]] = new
+
+
 def batched_matmul(a_BMK: Tensor, b_BKN: Tensor) -> Tensor:
     out = a_BMK.new_empty((*a_BMK.shape[:2], b_BKN.shape[2]))
     _multiply(a_BMK, b_BKN, out)

@@ -11,12 +11,14 @@ from attnpin.kernels.primitives import (
     new_norm_gradients,
     new_spread_choices,
 )
-from attnpin.kernels.triton import activations, norms, rotary, routing, rows
+from attnpin.kernels.triton import activations, norms, products, rotary, routing, rows
 from attnpin.kernels.triton.launch import as_matrix, ceil_div, contiguous, launch, power_of_two
 from attnpin.kernels.triton.products import batched_matmul as batched_matmul
 from attnpin.kernels.triton.products import grouped_matmul as grouped_matmul
 from attnpin.kernels.triton.products import grouped_outer as grouped_outer
 from attnpin.kernels.triton.products import linear as linear
+from attnpin.kernels.triton.products import linears as linears
+from attnpin.kernels.triton.stores import store as store
 from attnpin.kernels.triton.sums import add_products as add_products
 from attnpin.kernels.triton.sums import add_rows as add_rows
 from attnpin.kernels.triton.sums import new_sums as new_sums
@@ -113,6 +115,15 @@ def gated(gate: Tensor, up: Tensor, kind: Activation) -> Tensor:
     out = gate.new_empty(gate.shape)
     _gate(gate, up, (None, out, None), kind)
     return out
+
+
+def gated_linear(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], kind: Activation
+) -> Tensor:
+    if (out := products.gated_linear(x, weights, biases, kind)) is not None:
+        return out
+    gate, up = linears(x, weights, biases)
+    return gated(gate, up, kind)
 
 
 def gated_gradients(
