@@ -13,7 +13,7 @@ BOUNDS = {
     "kernels, forward": 15,
     "kernels, forward, with experts": 22,
     "kernels, forward and backward": 60,
-    "kernels, decoding step": 17,  # a forward pass's, and two that store keys and values
+    "kernels, decoding step": 12,
     "bytes outside products, a token and hidden unit": 220,
 }
 

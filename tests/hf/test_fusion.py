@@ -26,6 +26,7 @@ import attnpin
 from attnpin.bench.counts import Kernels
 from attnpin.hf import fusion
 from attnpin.hf.fusion import blocks
+from attnpin.hf.fusion.projections import takers_of_input
 from attnpin.hf.fusion.rotary import Rotation
 
 BATCH = padded(sequences(7, 3))
@@ -50,7 +51,7 @@ def run(model):
         logits = model(**BATCH).logits
         with Kernels() as seen:
             model(**BATCH)
-    return logits, FUSED & set(seen.names)
+    return logits, FUSED & {name.removesuffix("_linear") for name in seen.names}
 
 
 @pytest.fixture
@@ -287,3 +288,52 @@ def test_tables_that_are_trained_get_their_gradient():
         for each in (Rotation(theirs, theirs), theirs)
     )
     assert torch.equal(found, expected)
+
+
+def joined(model):
+    with torch.no_grad(), Kernels() as seen:
+        logits = model(**BATCH).logits
+    return logits, {"linears", "gated_linear"} & set(seen.names)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("biases", [False, True])
+def test_products_of_one_input_are_joined_without_gradients(autocast, biases):
+    model = tiny("llama", torch.float32, attention_bias=biases, mlp_bias=biases)
+    for name, x in model.named_parameters():
+        if name.endswith("bias"):
+            x.data.normal_()
+    attnpin.pin(model, INVARIANT)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        logits, used = joined(model)
+        assert used == {"linears", "gated_linear"}
+        assert torch.equal(logits, model(**BATCH).logits)
+
+
+@pytest.mark.parametrize(
+    ("child", "left"), [("self_attn.k_proj", "gated_linear"), ("mlp.up_proj", "linears")]
+)
+def test_a_hooked_projection_is_called(child, left):
+    model = attnpin.pin(one_layer("llama"), INVARIANT)
+    before, _ = joined(model)
+    _doubling(model.model.layers[0].get_submodule(child))
+    logits, used = joined(model)
+    assert used == {left}
+    assert torch.equal(logits, model(**BATCH).logits)
+    assert not torch.equal(logits, before)
+
+
+def test_an_input_that_anything_else_reads_is_not_replaced():
+    def plain(self, x):
+        return self.q(x).view(x.shape), self.k(x)
+
+    def changed(self, x):
+        q = self.q(x)
+        x *= 2
+        return q, self.k(x)
+
+    def passed_on(self, x):
+        return self.q(x), self.k(x), self.gate(x, 1)
+
+    assert sorted(takers_of_input(plain)[1]) == ["k", "q"]
+    assert takers_of_input(changed) == takers_of_input(passed_on) == ("x", ())

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 import attnpin
-from attnpin.compat.torch import DisableTorchFunction, TorchDispatchMode
+from attnpin.compat.torch import DisableTorchFunction, TorchDispatchMode, writes_in_place
 
 _WIDTH, _TOKENS = 128, 256
 _FREE = ("empty", "_unsafe_view", "detach", "lift_fresh")
@@ -43,7 +43,8 @@ class Kernels(TorchDispatchMode):
         name = func.overloadpacket.__name__
         with DisableTorchFunction():
             result = func(*args, **(kwargs or {}))
-            if _bytes_of(result) and not func.is_view and not any(word in name for word in _FREE):
+            is_free = func.is_view or any(word in name for word in _FREE)
+            if (_bytes_of(result) or writes_in_place(func)) and not is_free:
                 self.names[name] += 1
                 if not any(word in name for word in _PRODUCTS):
                     self.bytes += _bytes_of((args, result))
@@ -79,8 +80,12 @@ def qwen3(layers: int, experts: bool, pinned: bool) -> Any:
 
 
 def forward(model: Any) -> Callable[[], Any]:
-    ids_1S = torch.arange(_TOKENS)[None] % model.config.vocab_size
-    return torch.no_grad()(partial(model, ids_1S, use_cache=False))
+    """As in training. Without gradients, products that share an input are one."""
+    return partial(model, torch.arange(_TOKENS)[None] % model.config.vocab_size, use_cache=False)
+
+
+def prefill(model: Any) -> Callable[[], Any]:
+    return torch.no_grad()(forward(model))
 
 
 def training(model: Any) -> Callable[[], Any]:
@@ -140,7 +145,7 @@ _COUNTED: dict[str, tuple[Callable[[Any], float], Callable[[Any], Any], bool]] =
     "kernels, forward and backward": (kernels, training, False),
     "kernels, decoding step": (kernels, decoding, False),
     "bytes outside products, a token and hidden unit": (bytes_per_unit, training, False),
-    "Python calls, forward": (python_calls, forward, False),
+    "Python calls, forward": (python_calls, prefill, False),
     "Python calls, decoding step": (python_calls, decoding, False),
 }
 

@@ -14,6 +14,7 @@ from attnpin.engine.step import Step, cached_width, widened
 from attnpin.hf.masks import Visibility
 from attnpin.hf.mixers import MixerStates, state_shapes
 from attnpin.kernels.context import fixed_indices
+from attnpin.ops.decoding import store
 
 PAGE = 32
 SPARE = 0  # the slot of a row that is only padding, and the page that takes what it writes
@@ -131,8 +132,8 @@ class Pages:
             held = [self._allocate(x, options["policy"]) for x in (k, v)]
             self.layers.append(Layer(module, held, q.shape[2], options))
         keys, values = self._next()
-        for pages, new in ((keys, k), (values, v)):
-            pages.flatten(0, 1).index_copy_(0, self.step.places_T, widened(new[0], pages.shape[3]))
+        new = widened(k[0], keys.shape[3]), widened(v[0], values.shape[3])
+        store(*new, self.step.places_T, keys, values)
         out = self.step.attend(widened(q[0], keys.shape[3]), keys, values, options)
         return out[None, ..., : v.shape[3]]
 

@@ -10,9 +10,10 @@ from itertools import permutations
 from types import FunctionType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from attnpin.compat.torch import DisableTorchFunction
+from attnpin.hf.fusion.projections import gated_projection
 from attnpin.hf.fusion.symbols import proven_steps, steps_of
 from attnpin.invariance.leaves import Activate, RMSNorm, lone_leaf
 from attnpin.ops.activations import gated
@@ -43,8 +44,11 @@ def _gated_mlp(written: Method, down: str, activation: str, gate: str, up: str) 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs:
             return written(self, *args, **kwargs)
-        gates, ups = getattr(self, gate)(*args), getattr(self, up)(*args)
-        return getattr(self, down)(_gated_by(getattr(self, activation), gates, ups))
+        act, gates, ups = getattr(self, activation), getattr(self, gate), getattr(self, up)
+        hidden = None if is_grad_enabled() else gated_projection(act, gates, ups, *args)
+        if hidden is None:
+            hidden = _gated_by(act, gates(*args), ups(*args))
+        return getattr(self, down)(hidden)
 
     return forward
 

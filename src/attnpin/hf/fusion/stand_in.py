@@ -6,12 +6,13 @@ from functools import cache
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
 from attnpin.compat import calls
 from attnpin.compat import transformers as internals
 from attnpin.hf.fusion import blocks, router
+from attnpin.hf.fusion.projections import projected, takers_of_input
 from attnpin.hf.fusion.rotary import Rotation
 from attnpin.hf.mixers import cloning
 from attnpin.invariance.forwards import Forward, Guard
@@ -25,6 +26,8 @@ class _Copy(NamedTuple):
     names: tuple[str, ...] = ()
     values: tuple[Any, ...] = ()
     replaced: Any = None
+    input: str = ""
+    takers: tuple[str, ...] = ()  # the children that are all that its input is used for
 
 
 class Fused(Guard):
@@ -35,6 +38,8 @@ class Fused(Guard):
             copy: Any = _copy_of(type(self.module).forward)
             is_current = copy and tuple(map(copy.table.get, copy.names)) == copy.values
             if is_current and not (copy.names and calls.is_kernelized(copy.replaced, self.module)):
+                if copy.takers and copy.input in kwargs and not is_grad_enabled():
+                    kwargs[copy.input] = projected(self.module, copy.takers, kwargs[copy.input])
                 return copy.forward(self.module, *args, **kwargs)
         return Guard.original(self, *args, **kwargs)
 
@@ -85,7 +90,8 @@ def _with_rotation(stock: FunctionType, written: FunctionType) -> _Copy | None:
         rotation = Rotation(table[name], function)
         if rotation.takes_any and (forward := cloning.with_globals(stock, {name: rotation})):
             names = (*_globals_named(written, deep=False), *_globals_named(function))
-            return _Copy(forward, table, names, tuple(map(table.get, names)), table[name])
+            values = tuple(map(table.get, names))
+            return _Copy(forward, table, names, values, table[name], *takers_of_input(written))
     return None
 
 
