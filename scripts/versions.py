@@ -12,17 +12,19 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 VERSIONS = {
-    "oldest": ["torch==2.11.*", "triton==3.6.*", "transformers==5.17.*", "peft==0.18.*"],
+    "oldest": ["torch==2.11.*", "triton==3.6.*", "transformers==5.6.*", "peft==0.18.*"],
     "vllm": ["torch==2.14.*", "triton==3.8.*", "transformers==5.25.*", "peft"],
     "newest": ["torch", "transformers", "peft"],  # as a plain `pip install` brings them
 }
 TOOLS = ["pytest", "pytest-xdist", "hypothesis", "pillow"]
 # Whatever relies on torch's or transformers' internals.
 QUICK = [
-    f"tests/{name}" for name in ("test_pinning.py", "compat", "invariance", "hf", "rl", "parity")
+    f"tests/{name}"
+    for name in ("test_pinning.py", "compat", "invariance", "hf", "engine", "rl", "parity")
 ]
-# With their slow tests: whatever relies on a compiler.
-COMPILED = [
+# With their slow tests: whatever relies on a compiler, and each axis of a mesh.
+LONG = [
+    "tests/distributed/test_two_ranks.py",
     "tests/hf/test_compiled.py::test_a_packed_batch_is_one_graph_whatever_its_boundaries",
     "tests/invariance/test_recomputation.py",
     "tests/invariance/test_replacements.py",
@@ -58,7 +60,7 @@ def passes(python: Path, extra: list[str]) -> bool:
         "loadfile",
         *extra,
     ]
-    runs = [[*QUICK, "-m", "not slow and not exhaustive and not hub"], COMPILED]
+    runs = [[*QUICK, "-m", "not slow and not exhaustive and not hub"], LONG]
     variables = os.environ | {"OMP_WAIT_POLICY": "passive"}
     statuses = [subprocess.call([*pytest, *run], cwd=ROOT, env=variables) for run in runs]
     return not any(statuses)

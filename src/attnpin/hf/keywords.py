@@ -17,6 +17,7 @@ _PASSING_THROUGH = """
     output_attentions output_hidden_states output_router_logits max_length_q max_length_k
     deterministic
 """
+_PASSING_THROUGH += " user_cache"  # use_cache, as Nemotron-H spelled it before transformers 5.9
 KNOWN = frozenset({KEYWORD, *_HONOURED.split(), *_PASSING_THROUGH.split()})
 
 
