@@ -30,6 +30,7 @@ from attnpin.hf.precision import float32_head
 from attnpin.kernels.context import context
 from attnpin.ops.banning import BannedTokens
 from attnpin.ops.logprobs import Temperature, check_sampling_mask, logprobs, temperature_for
+from attnpin.ops.sums import OPEN
 from attnpin.records.errors import InvarianceError
 from attnpin.records.threads import Setting, interruptible
 from attnpin.rl.checks import agreed_ban, entering
@@ -228,7 +229,8 @@ def _packed(
     (rows_R, from_end_R), (batch, length) = sources, inputs["input_ids"].shape
     slots_R = from_end_R + length
     lengths_B = slots_R.new_zeros(batch).scatter_reduce(0, rows_R, slots_R + 1, "amax")
-    if inputs.get("output_router_logits"):  # whose loss counts every token
+    # A router's loss counts every token. A recurrence's last leaves rounding in its gradients.
+    if inputs.get("output_router_logits") or OPEN:
         lengths_B = inputs["attention_mask"].sum(1)
     lengths_B[0] += not lengths_B.any()  # other ranks may be waiting for this pass
     slots_BS = torch.arange(length, device=slots_R.device).expand(batch, -1)
