@@ -55,6 +55,7 @@ CHAT_STREAM = [
 STREAM = [completion(slice(1), None, finish_reason=None)]
 STREAM += [completion(slice(1, 3), prompt_token_ids=None)]
 ECHOED = {"tokens": ["x", "y", *TEXTS], "token_logprobs": [None, -9, *LOGPROBS]}
+NOT_ECHOED = {"tokens": [f"token_id:{n}" for n in IDS], "token_logprobs": [None, -1, -1]}
 BARE = completion(token_ids=None, prompt_token_ids=None)
 FORMS = {
     "lines": lines(completion(), chat()),
@@ -120,7 +121,14 @@ def test_a_text_that_could_be_two_tokens_ends_its_sample_with_a_warning(tmp_path
         (completion(usage=USAGE | {"completion_tokens": 4}), "counts 4 completion_tokens"),
         (completion(logprobs={"token_logprobs": [-1, -9999.0, -1]}), "a logprob is -9999"),
         (completion(token_ids=None, logprobs={"token_logprobs": LOGPROBS}), "3 entries for 0"),
-        (completion(token_ids=None, logprobs=ECHOED | {"tokens": [[3]] * 5}), r"holds \[3\]"),
+        (
+            completion(token_ids=None, logprobs={"tokens": [[3]] * 3, "token_logprobs": LOGPROBS}),
+            r"holds \[3\]",
+        ),
+        (
+            completion(usage=None, token_ids=None, logprobs=NOT_ECHOED),
+            "null, which is not a logprob",
+        ),
         (completion(logprobs=[-1]), r"logprobs is \[-1\], unlike"),
         ({"choices": [7]}, "7 stands where an object"),
         ({"error": {"message": "no \x1b[2J"}}, r'answered with an error: "no \\u001b'),

@@ -46,7 +46,7 @@ class Responses:
         response = _unwrapped(record)
         given, ended = _get(response, "choices", list), []
         for each in given:
-            key = json.dumps([response.get("id"), _get(each, "index", int)])
+            key = json.dumps([response.get("id"), isinstance(each, dict) and each.get("index")])
             choice = self.streams.pop(key, None) or _Choice(line, record.get("temperature"))
             _extend(choice, each, [each, response, record])
             goes_on = "id" in response and each.get("finish_reason", "stop") is None
@@ -74,8 +74,11 @@ class Responses:
                 "the response doesn't have the prompt's token ids, and its text might be tokenised "
                 f"otherwise here. {_ASK_FOR_IDS}, or give the server's URL in place of the file."
             )
-        if choice.logprobs[:1] == [None]:  # the prompt was echoed
-            del choice.tokens[: len(choice.prompt)], choice.logprobs[: len(choice.prompt)]
+        count = len(choice.prompt)
+        has_prompt = choice.tokens[:count] == choice.prompt
+        has_prompt |= bool(choice.ids) and len(choice.logprobs) == count + len(choice.ids)
+        if has_prompt and choice.logprobs[:1] == [None]:  # as "echo" gives it
+            del choice.tokens[:count], choice.logprobs[:count]
         if _NO_LOGPROB in choice.logprobs:
             raise ValueError(f"a logprob is {_NO_LOGPROB}, which a server gives when it has none.")
         named = choice.tokens and not any(isinstance(token, str) for token in choice.tokens)
@@ -129,6 +132,7 @@ def _unwrapped(record: Record) -> Record:
 
 
 def _extend(choice: _Choice, given: Record, around: list[Record]) -> None:
+    choice.ids += _get(given, "token_ids", list)
     prompts = [x.get(key) for x in around for key in ("prompt_token_ids", "prompt_ids")]
     for prompt in filter(None, prompts):  # the server's own word comes first
         if choice.prompt not in (None, prompt):
@@ -138,7 +142,6 @@ def _extend(choice: _Choice, given: Record, around: list[Record]) -> None:
     asked = _get(around[-1], "request", dict).get("prompt")
     if choice.prompt is None and isinstance(asked, list) and all(type(x) is int for x in asked):
         choice.prompt = asked
-    choice.ids += _get(given, "token_ids", list)
     said = _get(given, "message", dict) or _get(given, "delta", dict)
     choice.text += _get(given, "text", str) or _get(said, "content", str)
     logprobs = _get(given, "logprobs", dict)
