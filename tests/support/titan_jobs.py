@@ -22,6 +22,7 @@ from torchtitan.config import ConfigManager
 from torchtitan.models.llama3.config_registry import llama3_debugmodel
 
 import attnpin
+from attnpin.compat.torchtitan import with_head
 from attnpin.integrations.torchtitan import invariant_config
 
 _DEGREES = {
@@ -164,6 +165,34 @@ def takes_a_step(_, family, degrees, dtype="float32", more=""):
             parameter.data = trained[name]
         theirs = titan_models.transformers_model(spec, stock.state_dict(), kind)
         torch.testing.assert_close(engine.model.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
+def two_models_with_idle_ranks(_, degrees, more):
+    """Their passes interleave. Rows have one token, and the second's all choose the same experts."""
+    spec = titan_models.tiny_spec("qwen3_moe")
+    weights = titan_models.stock_model(spec).state_dict()
+    lopsided = {name: x * ("router" not in name) for name, x in weights.items()}
+    arguments = ["--training.mixed_precision_param=float32", more]
+    with (
+        trainer_for("qwen3_moe", degrees, *arguments) as first,
+        trainer_for("qwen3_moe", degrees, *arguments) as second,
+    ):
+        passes, tokens = [], torch.tensor([[5], [9]])
+        for trainer, state in ((first, weights), (second, lopsided)):
+            folder, model = shared_folder(), trainer.model_parts[0]
+            dcp.save(state, checkpoint_id=folder)
+            dcp.load(held := model.state_dict(), checkpoint_id=folder)
+            model.load_state_dict(held)
+            with with_head(model):
+                logits = model(tokens[trainer.dataloader.dp_rank, None])
+            passes.append((trainer, logits, titan_models.our_model(spec, state)))
+        for trainer, logits, alone in passes:
+            assert torch.equal(logits[0], alone(tokens)[trainer.dataloader.dp_rank])
+            for found in (logits, alone(tokens)):
+                found.square().sum().backward()
+            expected = {name: p.grad for name, p in alone.named_parameters()}
+            found = whole(trainer, lambda p: p.grad)
+            torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 def _state(trainer):

@@ -48,10 +48,12 @@ MORE = [
     on("dp4", jobs.takes_over_from_stock, family="llama3", degrees="dp2 tp2"),
     on("dp4", jobs.takes_over_from_stock, family="qwen3_moe", degrees="dp4 ep2"),
     on("dp4", jobs.refuses_settings),
+    on("dp4", jobs.two_models_with_idle_ranks, degrees="dp2 tp2 ep4", more=NO_SEQUENCE),
     on("dp4", jobs.exchanges_safetensors, family="llama3", degrees="dp2 tp2"),
     on("dp4", jobs.exchanges_safetensors, family="qwen3_moe", degrees="dp2 tp2"),
     on("dp4", jobs.exchanges_safetensors, family="qwen3_moe", degrees="tp2 cp2 ep2"),
 ]
+UNEVEN = [step(3, "qwen3", "cp3", "float32", "--training.seq_len=36")]  # 8 heads, 2 for keys
 
 
 def each(scenarios):
@@ -78,6 +80,11 @@ def test_on_two_ranks(quick, scenario):
 @each(MORE)
 def test_on_four_ranks(more, scenario):
     more.check(scenario)
+
+
+@pytest.mark.exhaustive
+def test_on_three_ranks(tmp_path):
+    Launch(3, __file__, "UNEVEN", tmp_path).check(*UNEVEN)
 
 
 def losses_from_command(ranks, folder, *arguments):
