@@ -29,8 +29,19 @@ def _finished(name: str, x: Tensor, *arguments: Any) -> Tensor:
 
 
 def flattened(mesh: DeviceMesh) -> DeviceMesh:
-    """The same ranks along one dimension, in row-major order. Every rank must call this."""
-    return mesh if mesh.ndim == 1 else mesh._flatten()
+    """The same ranks along one dimension, in row-major order. Every rank must call this.
+
+    It is kept out of DTensor's sight. torch 2.13 would gather along it in one step, which misplaces
+    the parts of a dimension that two of the mesh's split unevenly.
+    """
+    if mesh.ndim == 1:
+        return mesh
+    root, name = mesh._get_root_mesh(), "_".join(("attnpin", *(mesh.mesh_dim_names or ())))
+    made = vars(root).setdefault("_attnpin_flattened", {})
+    if name not in made:
+        made[name] = mesh._flatten(name)
+        del root._flatten_mapping[name]
+    return made[name]
 
 
 def as_weight(x: Tensor) -> Tensor:
