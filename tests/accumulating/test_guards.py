@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from support.models import INVARIANT, assert_same_tensors, padded
-from support.steps import DOCUMENTS, gradients, scored, trainable
+from support.steps import DOCUMENTS, assert_near, gradients, scored, trainable
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -72,6 +72,38 @@ def test_sampling_and_another_models_training_go_on_inside(model):
         assert_same_tensors(expected, gradients(other, [SHORT]))
         loss.backward()
     assert_same_tensors(expected, held(model))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["gpt_oss", "nemotron_h"])
+@pytest.mark.parametrize("learns", [False, True])
+def test_another_model_compiles_whole_inside(model, family, learns):
+    other, ids = trainable(family), SHORT[0][None]
+    compiled = torch.compile(other, backend="aot_eager", fullgraph=True)
+    with torch.set_grad_enabled(learns):
+        expected = other(ids).logits
+        with attnpin.accumulating(model):
+            assert torch.equal(compiled(ids).logits, expected)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model_type", ["llava", "qwen3_5"])
+def test_images_go_through_a_frozen_encoder(model_type):
+    from sweep.building import build
+    from sweep.images import image_inputs
+
+    def loss(model, batch):
+        return attnpin.score(model, **batch).sum() / 64
+
+    model = attnpin.pin(build(model_type), INVARIANT)
+    images, text = image_inputs(model), padded([x % 40 + 3 for x in SHORT])
+    with pytest.raises(attnpin.InvarianceError, match=r"(vis|projector).* Freeze it"):
+        gradients(model, [images], loss)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("language_model" in name or "lm_head" in name)
+    found = gradients(model, [images, text], loss)
+    assert_same_tensors(found, gradients(model, [text, images], loss))
+    assert_near(found, gradients(model, [text, images], loss, block=False))
 
 
 def test_a_head_on_the_last_tokens_and_torchs_own_checkpoints():

@@ -4,12 +4,16 @@ import pytest
 import torch
 from support import meshes
 from support.meshes import on
-from support.models import assert_same_tensors
-from support.steps import DOCUMENTS, from_logits, gradients, scored, trainable
+from support.models import INVARIANT, assert_same_tensors
+from support.steps import DOCUMENTS, assert_near, from_logits, gradients, scored, trainable
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import attnpin
+from attnpin.hf.parallel.tested import SPLIT_HEADS
+
+REFUSED_UNDER_TP = {"apertus", "apertus1p5_text", "llama4_text"}
 
 
 def own_batches(mesh, axis="dp"):
@@ -70,8 +74,7 @@ def own_fsdp(mesh):
             fully_shard(unit, mesh=mesh, mp_policy=policy)
         return model
 
-    rank = mesh.get_rank()
-    # Here the axes mean copies and shards, and each rank has its own batch.
+    rank, mesh = mesh.get_rank(), DeviceMesh("cpu", mesh.mesh, mesh_dim_names=("copies", "shards"))
     batches = [DOCUMENTS[rank::4]]
     other = sharded(mesh._flatten())
     assert_same_tensors(
@@ -96,10 +99,20 @@ def one_rank_goes_wrong(mesh):
     assert_same_tensors(before, gradients(model, batches))
 
 
-def refused(mesh, family, words):
-    model = attnpin.parallelize(trainable(family), mesh)
-    with pytest.raises(attnpin.InvarianceError, match=words):
-        gradients(model, [DOCUMENTS[1:]])
+def of_any_type(mesh, model_type):
+    """One process's bits in other batches, near the gradients without the block. Or a refusal."""
+    from sweep.building import build
+
+    alone, split = (attnpin.pin(build(model_type), INVARIANT) for _ in range(2))
+    documents = [x % 40 + 3 for x in DOCUMENTS[1:]]
+    try:
+        found = gradients(attnpin.parallelize(split, mesh), [documents[:1], documents[:0:-1]])
+    except attnpin.InvarianceError as error:
+        assert model_type in REFUSED_UNDER_TP, error  # noqa: PT017
+        return
+    assert model_type not in REFUSED_UNDER_TP
+    assert_same_tensors(gradients(alone, [documents]), found)
+    assert_near(found, gradients(alone, [documents], block=False), 1e-4)
 
 
 TIED = {"tie_word_embeddings": True}
@@ -126,7 +139,8 @@ FOUR = [
     on("tp2", same, family="gemma2", checkpoint=False),
     on("tp2", same, family="gpt_oss"),
     on("tp2", same, family="qwen3_next"),
-    on("tp2", refused, family="deepseek_v3", words="self_attn.* sum over the .tp. ranks"),
+    on("tp4", same, family="deepseek_v3", **BF16),
+    on("tp2 cp2", same, family="deepseek_v3", checkpoint=False),
     on("cp3", same, family="qwen3", layout="holes", checkpoint=True),
     on("cp4", same, family="gpt_oss", autocast=True),
     on("cp2", same, family="nemotron_h", layout="left", checkpoint=False),
@@ -142,6 +156,16 @@ FOUR = [
     on("ep2 tp2", same, family="qwen3_moe"),
     on("dp2 tp2", one_rank_goes_wrong),
 ]
+# A vision model's text decoder is built inside it.
+TYPES = [
+    on("tp2", of_any_type, model_type=name.removesuffix("_text") if "_vl" in name else name)
+    for name in sorted(SPLIT_HEADS)
+]
+
+
+@pytest.fixture(scope="module")
+def types(tmp_path_factory):
+    return meshes.Launch(2, __file__, "TYPES", tmp_path_factory.mktemp("types"))
 
 
 @pytest.fixture(scope="module")
@@ -164,3 +188,9 @@ def test_on_two_ranks(two, scenario):
 @pytest.mark.parametrize("scenario", FOUR, ids=lambda scenario: scenario.name)
 def test_on_four_ranks(four, scenario):
     four.check(scenario)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("scenario", TYPES, ids=lambda scenario: scenario.name)
+def test_each_type_whose_heads_stay_split(types, scenario):
+    types.check(scenario)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.hybrids import HYBRIDS, KINDS
 from support.models import FAMILIES, assert_same_tensors, threads
-from support.steps import DOCUMENTS, from_logits, gradients, trainable
+from support.steps import DOCUMENTS, assert_near, from_logits, gradients, trainable
 
 REVERSED = DOCUMENTS[::-1]
 USUAL = ("qwen3", "gpt2", "gpt_oss", *KINDS)
@@ -22,13 +22,6 @@ def assert_follows_only_documents(model, **keywords):
         with threads(len(batches) % 3 + 1):
             assert_same_tensors(expected, gradients(model, batches, **keywords, **more))
     return expected
-
-
-def assert_near(found, expected, tolerance=2e-5):
-    assert found.keys() == expected.keys()
-    floor = 1e-2 * max(x.abs().max() for x in expected.values())
-    for name, x in expected.items():
-        assert (found[name] - x).abs().max() <= tolerance * max(x.abs().max(), floor), name
 
 
 @pytest.mark.parametrize(

@@ -67,3 +67,10 @@ def gradients(model, batches, loss=scored, block=True, autocast=False, **keyword
     found = {name.removeprefix("module."): x.grad for name, x in model.named_parameters()}
     whole = {k: x.full_tensor() if hasattr(x, "full_tensor") else x for k, x in found.items()}
     return {name: x.clone() for name, x in whole.items() if x is not None}
+
+
+def assert_near(found, expected, tolerance=2e-5):
+    assert found.keys() == expected.keys()
+    floor = 1e-2 * max(x.abs().max() for x in expected.values())
+    for name, x in expected.items():
+        assert (found[name] - x).abs().max() <= tolerance * max(x.abs().max(), floor), name

@@ -11,7 +11,7 @@ from attnpin.kernels.primitives import STEP
 from attnpin.ops import devices
 
 # Values are added a block at a time. Each is at most 1, so no column reaches the kernels' limit.
-_ROWS, _COLUMNS = 1024, 1024
+_COLUMNS, _CPU_ROWS, _GPU_ROWS = 1024, 1024, 32768
 _LOW_BITS = 31
 
 
@@ -88,7 +88,7 @@ def _total(own: Tensor, exponent: int, order: float) -> Tensor:
     """The sum of `abs(own / 2 ** exponent) ** order` in steps, as its high and its low bits."""
     kernels, total = devices.primitives(own), own.new_zeros(2, dtype=torch.long)
     spoiled = own.new_zeros(1, dtype=torch.int32)
-    for block in own.reshape(-1).split(_ROWS * _COLUMNS):
+    for block in own.reshape(-1).split((_CPU_ROWS if own.is_cpu else _GPU_ROWS) * _COLUMNS):
         scaled = block.float() * 2.0**-exponent
         if short := -len(scaled) % _COLUMNS:
             scaled = torch.nn.functional.pad(scaled, (0, short))

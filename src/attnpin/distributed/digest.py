@@ -11,7 +11,8 @@ from attnpin.distributed.checksums import INTEGERS, across_shards, own_part
 from attnpin.distributed.fsdp import reshard
 from attnpin.distributed.wrappers import plain_name, unwrap
 
-_BLOCK = 2**18  # elements at a time, which stay in cache
+# Elements at a time: few enough for a CPU's cache, and enough to be worth a GPU's launches.
+_CPU_BLOCK, _GPU_BLOCK = 2**18, 2**24
 
 
 def weights_digest(model: nn.Module) -> str:
@@ -49,7 +50,7 @@ def _own_total(weight: Tensor) -> Tensor:
     for each in factors:
         rows_R = (rows_R[:, None] * each).flatten()
     bits_RN = own.contiguous().view(len(rows_R), -1).view(INTEGERS[own.element_size()])
-    height = max(_BLOCK // len(columns_N), 1)
+    height = max((_CPU_BLOCK if own.is_cpu else _GPU_BLOCK) // len(columns_N), 1)
     for block, rows in zip(bits_RN.split(height), rows_R.split(height), strict=True):
         total += ((block * columns_N).sum(1) * rows).sum()
     return total

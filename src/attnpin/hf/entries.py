@@ -145,7 +145,7 @@ class ModelEntry(Entry):
             open_pass.reading = outer if reading is None and traits.reads_tokens else reading
             open_pass.layout = layout if layout.matters and traits.makes_masks else None
             try:
-                if OPEN:
+                if OPEN and not is_compiling():
                     output = runs.in_runs(self.module, reading, self._guarded, args, kwargs)
                 else:
                     output = self._guarded(args, kwargs)

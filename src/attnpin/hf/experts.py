@@ -34,7 +34,7 @@ def mix_experts(experts: Any, hidden_TD: Tensor, chosen_TC: Tensor, weights_TC: 
         places_TC, ends_X = routing.sort_choices(chosen_TC, experts.down_proj.shape[0])
         rows = routing.spread(hidden_TD, places_TC)
         tokens = context.rows.sorted_by(places_TC) if OPEN and context.rows else None
-    if OPEN:
+    if OPEN and not torch.compiler.is_compiling():
         with Setting(context, rows=tokens):
             rows = _run_experts(experts, rows, ends_X)
     else:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from attnpin.ops import devices
 from attnpin.ops.sums import expand
+from attnpin.ops.tables import embedding
 
 
 def _is_trained(x: Any) -> bool:
@@ -49,9 +50,19 @@ def _repeated(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return expand(spaced, [n for pair in pairs for n in pair]).reshape(shape).clone()
 
 
+def _indexed(func: Any, x: Tensor, index: Any) -> Tensor:
+    """A parameter's entries, such as a scale for each token's experts."""
+    is_table = isinstance(x, torch.nn.Parameter) and x.ndim > 0 and x.numel() > 0
+    if not (is_table and isinstance(index, Tensor) and index.dtype == torch.long):
+        return func(x, index)
+    rows = index.where(index >= 0, index + len(x))
+    return embedding(rows, x.view(len(x), -1)).view(*rows.shape, *x.shape[1:])
+
+
 SPREADING: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(("expand", "expand_as", "broadcast_to"), _expanded),
     "repeat_interleave": _interleaved,
+    "__getitem__": _indexed,
     **dict.fromkeys(("repeat", "tile"), _repeated),
 }
 

@@ -41,7 +41,8 @@ class Rows:
         rows, slots, count = len(self.places), self.places.shape[-1], self.places.numel()
         folded = len(shape) > 0 and shape[0] % max(count, 1) == 0
         apart = len(shape) > 1 and shape[0] == rows and slots in shape[1:]
-        return folded or apart or (self.kept is not None and self.kept.span(shape))
+        is_kept = self.kept is not None and self.kept.span(shape)
+        return folded or apart or is_kept or self.matching(shape) is not None
 
     def only(self, places: Tensor) -> "Rows":
         return replace(self, places=places, kept=None)

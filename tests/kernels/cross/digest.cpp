@@ -56,6 +56,19 @@ class Run {
     report("matmul", {call.out});
   }
 
+  void sums() {
+    const i64 count = 30, height = 9, length = 75;
+    const Tensor a = random({count, height}), b = random({count, length});
+    const Tensor spoiled = zeros({1}, DType::i32), ends = zeros({1}, DType::i64);
+    *ends.at<i64>(0) = count;
+    const ProductSums products{zeros({1, height, length}, DType::i64), spoiled, a, b,
+                               zeros({count}, DType::i64),             ends};
+    const RowSums rows{zeros({1, length}, DType::i64), spoiled, b, b, Tensor{}};
+    check(products), check(rows);
+    kernels_.add_products(context_, products), kernels_.add_rows(context_, rows);
+    report("sums", {products.sums, rows.sums, spoiled});
+  }
+
   void rows() {
     const i64 count = 3, length = 1001;
     const Tensor x = random({count, length}), sums = zeros({count});
@@ -242,7 +255,7 @@ int main() {
         for (const i64 queries : {1, 3, 75}) run.attention(queries, variant ? 37 : 64, variant);
         for (const i64 rows : {1, 7, 40, 270}) run.matmul(rows, variant);
       }
-      run.rows(), run.fused();
+      run.rows(), run.fused(), run.sums();
       for (int kind = 0; kind <= int(Activation::softplus); ++kind)
         run.activation(Activation(kind));
       run.scan(true, false), run.scan(true, true), run.scan(false, false);

@@ -16,15 +16,18 @@ from transformers.pytorch_utils import Conv1D
 
 from attnpin.distributed import marks, tensor
 from attnpin.distributed.groups import Group
-from attnpin.hf.parallel.keys import attending_for_sharers
+from attnpin.hf.parallel.keys import attending_through, for_all_sharers, with_one_rotary_key
 from attnpin.hf.parallel.plans import Plan, is_layer
 from attnpin.hf.parallel.tested import SPLIT_HEADS
 from attnpin.invariance.refusals import describe
 
 _TP = ("tp",)
 _COLUMN, _ROW = "colwise", "rowwise"
-_ON_HEADS = "replicated_with_grad_allreduce"
-_IN_A_BLOCK = {_COLUMN, _ROW, _ON_HEADS, "mla_kv_a_proj", None}
+_LATENT = "mla_kv_a_proj"
+_IN_A_BLOCK = {_COLUMN, _ROW, "replicated_with_grad_allreduce", _LATENT, None}
+# In a split block: the norms of each head, and latent attention's layers that come before the heads.
+_ON_HEADS = re.compile(r"(q|query|k|key|v)_(layer)?norm")
+_BEFORE_HEADS = re.compile(r"(q|kv)_a_\w+|k_rope_only_layernorm|indexer")
 _WIDTHS = ("v_head_dim", "head_dim", "head_size")  # of a head; an MLP has none
 # For model types whose own plan leaves attention out.
 _ATTENTION = {
@@ -132,20 +135,23 @@ class _Splitter:
         """Nothing but the split layers may bring a whole tensor to a rank's own heads."""
         group, settings = self.group, self.plan.settings
         sharers = group.size // shared if shared else 1
+        is_latent = _LATENT in roles.values() and hasattr(parent, "qk_rope_head_dim")
         for key, role in roles.items():
             member = getattr(parent, key)
             weights = [member] if isinstance(member, nn.Parameter) else list(member.parameters())
-            if role == _ON_HEADS and key[0] in "qkv" and all(x.ndim == 1 for x in weights):
+            if not weights or (is_latent and _BEFORE_HEADS.fullmatch(key)):
+                continue
+            if role in (_COLUMN, _ROW):
+                # A rank's part of a shared head's weight must lie in the head that it attends to.
+                is_covered = not (shared and key[0] in "kv" and _shape(member)[0] % group.size)
+            elif is_covered := bool(_ON_HEADS.fullmatch(key)):
                 settings.append((member, marks.HEADS, key[0] == "q" or group.rank % sharers == 0))
-            elif role not in (_COLUMN, _ROW) and weights:
-                reason = f'has a {key} whose gradient would be a sum over the "tp" ranks'
+            if not is_covered:
+                reason = f'has {key}, whose gradient would be a sum over the "tp" ranks'
                 settings.append((parent, marks.OBJECTION, reason))
-        keys = [getattr(parent, name, None) for name in ("k_proj", "v_proj")] if shared else []
-        if any(layer is not None and _shape(layer)[0] % group.size for layer in keys):
-            reason = 'has key heads that the "tp" ranks hold uneven parts of'
-            settings.append((parent, marks.OBJECTION, reason))
-        if shared:
-            settings.append((parent, marks.STEPS, partial(attending_for_sharers, group, shared)))
+        if shared or is_latent:
+            attend = (for_all_sharers, group, shared) if shared else (with_one_rotary_key, group)
+            settings.append((parent, marks.STEPS, partial(attending_through, partial(*attend))))
 
     def _split_heads(self, label: str, parent: Any, heads: int) -> int | None:
         """The number of key heads, if they are fewer than the ranks."""
