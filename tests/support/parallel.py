@@ -94,7 +94,7 @@ def trains(mesh, family, dtype="float32", lora=False, checkpointed=None, pin_las
     def build():
         model = tiny(family, getattr(torch, dtype), **settings(mesh, family) | changes)
         if checkpointed is not None:
-            model.activation_checkpointing_enable({"use_reentrant": checkpointed == "reentrant"})
+            model.gradient_checkpointing_enable({"use_reentrant": checkpointed == "reentrant"})
         if lora:
             targets = ["q_proj", "k_proj", "o_proj", "up_proj", "down_proj", "lm_head"]
             model = with_lora(model, target_modules=targets if lora is True else lora)

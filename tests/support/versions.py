@@ -32,6 +32,7 @@ NEEDS = [
         "a_hub_kernel",
     ),
     ("peft", "0.22", "two adapters on parameters", "two_adapters_on_experts"),
+    ("torch", "2.13", "None, not zeros, as an unused DTensor's gradient", "packs-cp2"),
     ("torch", "2.13", "an Inductor that keeps the bits", "inductor_keeps_eager_bits"),
 ]
 

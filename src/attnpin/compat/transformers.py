@@ -109,6 +109,14 @@ def names_used(function: Callable[..., Any]) -> frozenset[str]:
     return frozenset(bare.__code__.co_names if inspect.isfunction(bare) else ())
 
 
+def unwrapped(function: Any) -> Any:
+    """Beneath its decorators. From 5.13 to 5.16 a mixer's had no `functools.wraps`."""
+    function = inspect.unwrap(function)
+    if getattr(function, "__qualname__", "").startswith("force_accelerate_hooks."):
+        return unwrapped(inspect.getclosurevars(function).nonlocals["forward_func"])
+    return function
+
+
 def mask_parts(function: Callable[..., Any]) -> dict[str, Any]:
     """What one of transformers' mask functions was built from, by name."""
     return dict(inspect.getclosurevars(function).nonlocals) if inspect.isfunction(function) else {}
