@@ -6,11 +6,13 @@ from typing import TypeVar
 
 from torch import nn
 
+from attnpin.compat.megatron import spec_of
 from attnpin.dispatch.environment import PolicyLike, Resolved, resolve
 from attnpin.distributed.pins import holds_transformers
 from attnpin.distributed.wrappers import unwrap
 from attnpin.invariance.state import Pin, pins_in
 from attnpin.parity.lock import enforce_lock, locked_policy
+from attnpin.records.marks import PIN_MARK
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -25,8 +27,9 @@ def pin(
     don't change. Pinning again replaces the policy. If this raises, the model is as it was.
 
     Args:
-        model: a transformers model, or any module whose attention is `attnpin.Attention` or torch's
-            `scaled_dot_product_attention`. Bare, or wrapped by PEFT, DDP or FSDP.
+        model: a transformers model, Megatron's `GPTModel` from `invariant_spec`, or any module
+            whose attention is `attnpin.Attention` or torch's `scaled_dot_product_attention`.
+            Bare, or wrapped by PEFT, DDP or FSDP.
         policy: a `Policy` or a backend's name. The environment is read now.
         lock: a lock file that the pinned model must match, and whose policy is the default.
     """
@@ -64,6 +67,9 @@ def unpin(model: Model) -> Model:
 
 
 def _pin_over(roots: Sequence[nn.Module], policy: Resolved) -> Pin:
+    for module in (module for root in roots for module in root.modules()):
+        if (kind := getattr(spec_of(module), PIN_MARK, None)) is not None:
+            return kind(roots, policy)
     if not any(map(holds_transformers, roots)):
         return Pin(roots, policy)
     from attnpin.hf.state import ModelPin

@@ -84,7 +84,7 @@ def _models(width: int, layers: int) -> dict[str, Any]:
     return {OURS: model, STOCK: stock}
 
 
-def _timings(runs: dict[str, Run], rounds: int) -> dict[str, Timing]:
+def timings_on_ranks(runs: dict[str, Run], rounds: int) -> dict[str, Timing]:
     """As `interleave`, but ranks must take the same number of rounds, so none watches its clock."""
     samples: dict[str, list[float]] = {name: [] for name in runs}
     for number in range(1 + rounds):
@@ -97,7 +97,7 @@ def _timings(runs: dict[str, Run], rounds: int) -> dict[str, Timing]:
 def _measure(models: dict[str, Any], job: Any, ids: Tensor, rounds: int) -> dict[str, Entry]:
     runs: dict[str, Run] = {name: partial(job, model, ids) for name, model in models.items()}
     entries = {}
-    for name, timing in _timings(runs, rounds).items():
+    for name, timing in timings_on_ranks(runs, rounds).items():
         held = (p.to_local() if hasattr(p, "to_local") else p for p in models[name].parameters())
         sizes = bytes_sent(runs[name]), sum(p.nbytes for p in held), peak_bytes(runs[name]) or 0
         most = torch.tensor(sizes)

@@ -18,10 +18,7 @@ from attnpin.engine.proof import Proof, trainers_proof
 from attnpin.hf import precision, stamps
 from attnpin.hf.language import is_invariant
 from attnpin.records import settings
-
-# A model that isn't transformers' has a module with this attribute: a function from the list of
-# this rank's parts of the model, with their wrappers, to its `Source`.
-SOURCE_MARK = "_attnpin_source"
+from attnpin.records.marks import SOURCE_MARK
 
 
 class Source(Protocol):

@@ -27,6 +27,7 @@ _EXACT = """
     embedding gather take_along_dim index_select index_copy index_fill scatter masked_fill
     masked_scatter masked_select where nan_to_num
     neg abs sign relu relu6 hardtanh clamp clamp_min clamp_max clip maximum minimum floor ceil round
+    all_gather all_gather_into_tensor all_gather_single all_to_all_single
     _set_grad_enabled _assert_async _assert _check tag_activation_checkpoint
 """
 # What Dynamo makes of `x.T` and its kin on torch 2.16.

@@ -15,6 +15,10 @@ SPLIT = (
     f"or {WITHOUT_GUARANTEE}."
 )
 _QUANTISED = f"Use float32, bfloat16 or float16 weights, or {WITHOUT_GUARANTEE}."
+_TRANSFORMER_ENGINE = (
+    "is TransformerEngine's, whose kernels no guard can see. In Megatron, build the model from "
+    "attnpin.integrations.megatron.invariant_spec(config)."
+)
 
 
 def check_weights(root: nn.Module) -> None:
@@ -33,6 +37,8 @@ def _objections(
             yield name, module, reason
     if ".quantized" in type(module).__module__:
         yield name, module, f"is a quantised layer. {_QUANTISED}"
+    if any(kind.__module__.startswith("transformer_engine.") for kind in type(module).__mro__):
+        yield name, module, _TRANSFORMER_ENGINE
     for key, child in module._modules.items():
         if child is not None:
             yield from _objections(child, f"{name}.{key}" if name else key, gathered, ours)
