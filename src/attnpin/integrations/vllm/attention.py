@@ -12,6 +12,7 @@ from vllm.v1.attention.backend import (
 )
 
 from attnpin.engine.step import Step
+from attnpin.ops.decoding import store
 
 
 class Builder(AttentionMetadataBuilder[Step]):
@@ -63,10 +64,9 @@ class PagedAttention(AttentionImpl[Step]):
         if cache.dtype != k_THD.dtype:  # under autocast, keys take half of a float32 cache
             cache = cache.view(k_THD.dtype)[..., :width]
         pages = cache.transpose(1, 2)
-        # Padding goes to page 0, which no sequence owns. Leaving it out would wait for the device.
-        places_T, size = step.places_T.clamp(min=0), pages.shape[1]
-        pages[places_T // size, places_T % size] = torch.cat([k_THD[:count], v_THD[:count]], -1)
         keys, values = pages[..., :key_size], pages[..., key_size:]
+        # Padding goes to page 0, which no sequence owns. Leaving it out would wait for the device.
+        store(k_THD[:count], v_THD[:count], step.places_T.clamp(min=0), keys, values)
         output[:count] = step.attend(q_THD[:count], keys, values, self.options)
         return output
 
