@@ -25,6 +25,7 @@ _ABSENT = {
 
 def adapt_engine() -> None:
     """In every process of an engine."""
+    from vllm.config import model
     from vllm.config import vllm as config
     from vllm.platforms import current_platform
 
@@ -36,6 +37,9 @@ def adapt_engine() -> None:
     replace(config.VllmConfig, "use_v2_model_runner", True)
     if current_platform.is_cpu():  # where Python stands in for that runner's kernels
         replace(config, "HAS_TRITON", True)
+    # It would drop a head_dtype that is asked of anything but a pooling model.
+    asked = property(lambda self: model._get_head_dtype(self.hf_config, self.dtype, "generate"))
+    replace(model.ModelConfig, "head_dtype", asked)
     os.environ["VLLM_USE_AOT_COMPILE"] = "0"  # later, a model can say so for itself
     for path, absent in _ABSENT.items():
         module, name = path.split(":")

@@ -17,8 +17,8 @@ def test_parity_samples_in_vllm(tmp_path):
     arguments = ["parity", str(tmp_path), "--sampler", "vllm", "--new-tokens", "6"]
     arguments += ["--prompts", str(tmp_path / "prompts.txt")]
     result = CliRunner().invoke(app, [*arguments, "--json"], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
     report = json.loads(result.stdout)
-    assert result.exit_code == 0
     assert report["pinned"]["identical"] == report["pinned"]["tokens"] == 2 + 2 * 6
     assert report["stock"]["identical"] < 14
     result = CliRunner().invoke(app, arguments, catch_exceptions=False)

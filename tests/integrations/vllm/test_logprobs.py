@@ -65,11 +65,13 @@ def test_sampled_and_prompt_logprobs_equal_scores(tmp_path, runner, family, dtyp
         runs = llm.collective_rpc(lambda worker: type(worker.model_runner).__name__)
     standalone = runner == "standalone" and not is_0_24()
     assert runs == ["StandaloneCPUModelRunner" if standalone else "CPUModelRunner"]
-    # vLLM keeps no prefix for a model that has only short windows.
+    # After 0.24, vLLM keeps no prefix for a model that has only short windows.
     if family not in HYBRIDS:  # whose pages may be longer than these prompts
-        assert any(output.num_cached_tokens for output in outputs) == (family != "mistral")
+        reused = any(output.num_cached_tokens for output in outputs)
+        assert reused == (family != "mistral" or is_0_24())
     if dtype == torch.float32:  # the control: the stock model is close, and no more
-        sampled, stock = both_logprobs(loaded(tmp_path), outputs, TEMPERATURES)
+        (plain := loaded(tmp_path)).set_attn_implementation("eager")  # SDPA may drop a softcap
+        sampled, stock = both_logprobs(plain, outputs, TEMPERATURES)
         assert not torch.equal(sampled, stock)
         torch.testing.assert_close(sampled, stock, rtol=0, atol=1e-4)
 

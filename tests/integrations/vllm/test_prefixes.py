@@ -17,7 +17,7 @@ from support.engines import (
 from support.hybrids import HYBRIDS, IN_CHUNKS, scans_in_chunks
 from support.isolation import RUNNERS, isolated
 
-ROOMY = {"max_model_len": 128, "max_num_batched_tokens": 64}
+ROOMY = {"max_model_len": 128, "max_num_batched_tokens": 64, "enable_prefix_caching": True}
 
 
 def converse(llm):
@@ -64,11 +64,27 @@ def test_a_graph_follows_a_state_to_its_next_page(tmp_path, runner):
 
 
 @pytest.mark.exhaustive
+@isolated
+def test_states_stay_right_as_sequences_share_prefixes_and_are_preempted(tmp_path):
+    model, (whole,) = trainers(tmp_path, "qwen3_5_text"), prompts(90)
+    cuts = torch.randint(1, 90, (12,), generator=torch.Generator().manual_seed(0)).tolist()
+    batch = [{"prompt_token_ids": whole["prompt_token_ids"][:cut]} for cut in cuts]
+    with engine(tmp_path, **ROOMY) as llm:
+        llm.enqueue(batch, [params(max_tokens=5 + cut % 20) for cut in cuts], use_tqdm=False)
+        for _ in range(4):
+            llm.llm_engine.step()
+        llm.reset_prefix_cache(reset_running_requests=True)
+        outputs = llm.wait_for_completion(use_tqdm=False)
+    assert any(output.num_cached_tokens for output in outputs)
+    assert torch.equal(*both_logprobs(model, outputs))
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("runner", RUNNERS)
 @isolated
 def test_it_can_be_turned_off(tmp_path, runner):
     model = trainers(tmp_path, "qwen3_5_text")
-    with engine(tmp_path, enable_prefix_caching=False, **ROOMY) as llm:
+    with engine(tmp_path, **ROOMY | {"enable_prefix_caching": False}) as llm:
         outputs, reused = converse(llm)
     assert not any(reused)
     assert torch.equal(*both_logprobs(model, outputs))
