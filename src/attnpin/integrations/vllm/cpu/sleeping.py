@@ -2,10 +2,9 @@
 
 import ctypes
 import mmap
-from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import is_tensor
 
 
 class Sleeping:
@@ -19,19 +18,19 @@ class Sleeping:
             return
         model = self.model_runner.get_model()
         for held in (layer.kv_cache for layer in model.body.caches.layers):
-            _release([held] if isinstance(held, Tensor) else held)
-        if level == 2:
-            _release(model.parameters())
+            for storage in (x.untyped_storage() for x in ([held] if is_tensor(held) else held)):
+                _release(storage.data_ptr(), storage.nbytes())
+        for weight in model.parameters() if level == 2 else ():
+            if weight.is_contiguous():  # not its storage, which a mapped file shares with buffers
+                _release(weight.data_ptr(), weight.nbytes)
 
     def wake_up(self, tags: list[str] | None = None) -> None:
         """A page comes back when it is next touched, without what it held."""
 
 
-def _release(tensors: Iterable[Tensor]) -> None:
-    advise = ctypes.CDLL(None).madvise
-    advise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    for storage in (x.untyped_storage() for x in tensors):
-        start, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
-        start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE  # its whole pages
-        if start < end:
-            advise(start, end - start, mmap.MADV_DONTNEED)
+def _release(start: int, size: int) -> None:
+    """The whole pages within those bytes."""
+    start, end = start + -start % mmap.PAGESIZE, (start + size) // mmap.PAGESIZE * mmap.PAGESIZE
+    if start < end:
+        span = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
+        ctypes.CDLL(None).madvise(*span, mmap.MADV_DONTNEED)
