@@ -2,11 +2,8 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import torch
-import transformers
 from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedConfig
 from vllm.model_executor.model_loader import DefaultModelLoader
@@ -14,7 +11,7 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.platforms import current_platform
 from vllm.transformers_utils.config_parser_base import ConfigParserBase
 
-from attnpin.hf.mixers import state_shapes
+from attnpin.hf import loading
 from attnpin.records.errors import InvarianceError
 
 ARCHITECTURES = ("AttnpinForCausalLM", "AttnpinHybridForCausalLM")
@@ -41,17 +38,11 @@ class ConfigParser(ConfigParserBase):
             code_revision=code_revision,
             token=token,
         )
-        if getattr(whole, "quantization_config", None):
-            raise InvarianceError(
-                f"ATTNPIN_VLLM is on, but {model} is a quantised checkpoint, and quantised layers "
-                "are not invariant. Use float32, bfloat16 or float16 weights."
-            )
-        if whole.is_encoder_decoder:
-            raise InvarianceError(
-                f"ATTNPIN_VLLM is on, but {model} is an encoder-decoder; it serves only decoders."
-            )
+        if objection := loading.objection(whole):
+            raise InvarianceError(f"ATTNPIN_VLLM is on, but {model} {objection}")
         shown = copy.deepcopy(whole.get_text_config())
-        shown.attnpin_states = _state_shapes(whole, trust_remote_code)
+        device_type = current_platform.device_type
+        shown.attnpin_states = loading.kinds_of_states(whole, trust_remote_code, device_type)
         shown.architectures = [ARCHITECTURES[bool(shown.attnpin_states)]]
         shown.dtype = whole.dtype
         # Text needs one position a token. With this key vLLM would ask the model for three.
@@ -101,63 +92,7 @@ def load(model_config: Any, load_config: Any, dummy: bool, with_images: bool) ->
         "cache_dir": load_config.download_dir,
     }
     config = AutoConfig.from_pretrained(model_config.hf_config_path or model_config.model, **source)
-    config = _overridden(config, model_config.hf_overrides)
-    auto = _auto_class(config, with_images)
-    with _torchs_defaults():
-        if dummy:
-            trust = model_config.trust_remote_code
-            return auto.from_config(config, dtype=model_config.dtype, trust_remote_code=trust)
-        model, report = auto.from_pretrained(
-            model_config.model,
-            config=config,
-            dtype=model_config.dtype,
-            output_loading_info=True,
-            **source,
-        )
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(
-            f"{model_config.model} lacks {len(missing)} of a {type(model).__name__}'s tensors, "
-            f"such as {missing[0]}. Give vLLM the checkpoint of a whole causal language model."
-        )
-    return model
-
-
-def _auto_class(config: Any, with_images: bool = False) -> Any:
-    with_images = with_images or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if with_images and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
-
-
-def _state_shapes(config: Any, trust_remote_code: bool) -> list[Any]:
-    """Those of each kind of layer that mixes tokens without attention."""
-    with torch.device("meta"):
-        model = _auto_class(config).from_config(
-            copy.deepcopy(config), trust_remote_code=trust_remote_code
-        )
-    shapes = (state_shapes(module, current_platform.device_type) for module in model.modules())
-    return list(dict.fromkeys(filter(None, shapes)))
-
-
-def _overridden(config: Any, overrides: Any) -> Any:
-    if callable(overrides):
-        return overrides(config)
-    for name, value in overrides.items():
-        owner = config if hasattr(config, name) else config.get_text_config()
-        if isinstance(getattr(owner, name, None), PreTrainedConfig):
-            _overridden(getattr(owner, name), value)
-        else:
-            setattr(owner, name, value)
-    return config
-
-
-@contextmanager
-def _torchs_defaults() -> Iterator[None]:
-    """Tables that a model computes as it is built, such as rotary ones, depend on these."""
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float32)
-    try:
-        with torch.device("cpu"):
-            yield
-    finally:
-        torch.set_default_dtype(before)
+    config = loading.overridden(config, model_config.hf_overrides)
+    return loading.load(
+        model_config.model, config, model_config.dtype, dummy, with_images, **source
+    )

@@ -11,17 +11,14 @@ from vllm.distributed import get_tp_group
 
 from attnpin.compat import vllm as internals
 from attnpin.distributed.groups import Group
-from attnpin.distributed.pins import policy_of
 from attnpin.engine.adapters import was_trained_with_images
+from attnpin.engine.options import Options
 from attnpin.engine.runner import Runner
 from attnpin.engine.served import Served
 from attnpin.integrations.vllm import loading, states
 from attnpin.integrations.vllm.caches import Caches
-from attnpin.integrations.vllm.options import Options
 from attnpin.kernels.context import fixed_indices
 from attnpin.pinning import pin
-from attnpin.records.errors import InvarianceError
-from attnpin.records.policy import Policy
 
 
 @partial(internals.compiled, dynamic_arg_dims={"ids_T": 0, "positions_T": 0})
@@ -42,7 +39,8 @@ class Body(nn.Module):
 class AttnpinForCausalLM(nn.Module):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__()
-        config, options = vllm_config.model_config, Options.of(vllm_config)
+        config = vllm_config.model_config
+        options = Options.read(vllm_config.additional_config, "additional_config")
         options.check_dtypes(config.dtype, config.head_dtype)
         dummy, ranks = loading.is_dummy(vllm_config.load_config), get_tp_group()
         with_images = options.adapter is not None and was_trained_with_images(options.adapter)
@@ -51,7 +49,7 @@ class AttnpinForCausalLM(nn.Module):
             config.dtype,
             torch.empty(0, device=vllm_config.device_config.device).device,
             Group(ranks.device_group) if ranks.world_size > 1 else None,
-            partial(_pin, options.lock),
+            partial(options.pin_with, pin),
             adapter=options.adapter,
             autocast=options.autocast,
             float32_head=config.head_dtype != config.dtype,
@@ -99,15 +97,6 @@ class AttnpinForCausalLM(nn.Module):
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         """Takes the trainer's names or a checkpoint's, in any number of calls."""
         return self.served.weights.load(weights)
-
-
-def _pin(lock: str | None, model: nn.Module) -> None:
-    policy = policy_of(pin(model, None if lock else Policy(invariant=True), lock=lock))
-    if policy is None or not policy.invariant:
-        raise InvarianceError(
-            f"{lock} was written without invariant=True, so no engine can equal its model. "
-            "Pin the model with Policy(invariant=True), and write the lock file again."
-        )
 
 
 class AttnpinHybridForCausalLM(AttnpinForCausalLM):

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from vllm.config import CompilationMode
 
+from attnpin.engine.options import Options
 from attnpin.integrations.vllm.loading import ARCHITECTURES, LOAD_FORMATS
-from attnpin.integrations.vllm.options import Options
 from attnpin.invariance.compilers import EXACT_OPTIONS, INDUCTOR_CAN_BE_EXACT
 from attnpin.records.errors import InvarianceError
 
@@ -48,7 +48,7 @@ _SAFE: dict[str, tuple[tuple[Any, ...], str]] = {
 
 def check_settings(config: Any) -> None:
     _refuse(_unsafe_settings(config))
-    Options.of(config)
+    Options.read(config.additional_config, "additional_config")
 
 
 def check_execution(config: Any, worker: str | None) -> None:
