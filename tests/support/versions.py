@@ -21,6 +21,7 @@ NEEDS = [
     ("transformers", "5.14", "a static cache for hybrids", r"ways_to_generate\[settings0"),
     ("transformers", "5.13", "RecurrentGemma on the attention interface", "recurrent_gemma"),
     ("transformers", "5.13", "a DeepSeek router that PEFT can adapt", "lora-deepseek_v3"),
+    ("transformers", "5.8", "checkpoints in Nemotron-H", "checkpointing_and_threads.*nemotron_h"),
     ("transformers", "5.9", "images' masks made of known parts", _IMAGE_MASKS),
     ("transformers", "5.27", "a rotary table made with no product", "only_the_first_decoding_step"),
     ("transformers", "5.27", "images encoded before sampling", "rows_own_images|one_image_each"),

@@ -52,10 +52,12 @@ def _is_tuner_layer(module: nn.Module) -> bool:
 def prompted_call() -> dict[str, Any] | None:
     """The arguments of the call in which PEFT has just put a learned prompt before the tokens.
 
-    It drops `position_ids`, and the model inside has no way to know of its wrapper.
+    It drops `position_ids`, in 0.18 for prefix tuning too, and the model inside has no way to know
+    of its wrapper.
     """
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__") == "peft.peft_model" and "prompts" in frame.f_locals:
+        is_pefts = frame.f_globals.get("__name__") == "peft.peft_model"
+        if is_pefts and ("prompts" in frame.f_locals or "max_cache_len" in frame.f_locals):
             return _as_called(frame.f_back)
     return None
 

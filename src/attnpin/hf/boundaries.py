@@ -8,6 +8,7 @@ from transformers.utils.import_utils import is_tracing
 
 from attnpin.compat.peft import prompted_call
 from attnpin.hf import documents
+from attnpin.hf.arguments import cache_in
 from attnpin.hf.documents import Documents
 from attnpin.hf.layout import LayoutError
 from attnpin.hf.positions import text_positions
@@ -52,9 +53,10 @@ def check_nothing_was_prepended(
     arguments: dict[str, Any], tokens: Tensor, real_BS: Tensor | None
 ) -> None:
     """Boundaries that were counted before a learned prompt went in would fall in other places."""
-    if tokens.ndim != 3 or is_tracing(tokens):
+    has_prefix = cache_in(arguments) is not None and arguments.get("position_ids") is None
+    if (tokens.ndim != 3 and not has_prefix) or is_tracing(tokens):
         return
-    ends = _cumulative_lengths(arguments)
+    ends = _cumulative_lengths(arguments) if tokens.ndim == 3 else None
     if isinstance(ends, Tensor) and ends.ndim == 1 and len(ends) > 2:
         every_T = ends.new_ones(tokens.shape[:2].numel()) if real_BS is None else real_BS.flatten()
         shifted = bool(every_T[int(ends[-1]) :].any())
