@@ -32,6 +32,10 @@ def _type_as_on_cuda(x, *args, stock=torch.Tensor.type, **kwargs):
     return found.replace("torch.", "torch.cuda.") if isinstance(found, str) else found
 
 
+def _as_if_moved(x, as_numpy=False, **_):
+    return x.numpy() if as_numpy and torch.is_tensor(x) else x
+
+
 @functools.cache
 def _group(world, ranks, make=distributed.new_group):
     return make(list(ranks))
@@ -50,7 +54,7 @@ def _destroy_only_the_world(group=None, destroy=distributed.destroy_process_grou
 @contextlib.contextmanager
 def stand_ins():
     from megatron.core.tensor_parallel import random
-    from megatron.core.transformer.moe import moe_utils
+    from megatron.core.transformer.moe import moe_utils, token_dispatcher
 
     stream = mock.Mock()
     replaced = [
@@ -61,6 +65,7 @@ def stand_ins():
         *((torch, name, _on_cpu(getattr(torch, name))) for name in ("zeros", "ones", "tensor")),
         (torch.Tensor, "cuda", lambda x, *_, **__: x),
         (torch.Tensor, "type", _type_as_on_cuda),
+        (token_dispatcher, "maybe_move_tensor_to_cpu", _as_if_moved),
         (distributed, "new_group", _shared_group),
         (distributed, "destroy_process_group", _destroy_only_the_world),
         # Nothing here draws from a GPU's generator.

@@ -157,7 +157,7 @@ def _table(title: str, results: dict[str, dict[str, Any]]) -> Table:
 
 
 def main(
-    width: Annotated[int, typer.Option(min=16, help="The model has eight heads.")] = 512,
+    width: Annotated[int, typer.Option(min=16, help="The model has eight heads.")] = 384,
     layers: Annotated[int, typer.Option(min=1)] = 2,
     tokens: Annotated[int, typer.Option(min=8, help="In each of four micro-batches.")] = 512,
     rounds: Annotated[int, typer.Option(min=2)] = 4,

@@ -12,8 +12,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from attnpin.dispatch.environment import warn_once
-from attnpin.engine.sources import SOURCE_MARK as SOURCE_MARK
-from attnpin.engine.sources import manifest_of as manifest_of
 from attnpin.engine.sources import source_of
 
 _FILE_BYTES = 2**30

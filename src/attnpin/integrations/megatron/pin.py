@@ -25,9 +25,16 @@ _REPLACED: dict[str | None, type[StandIn]] = {
     "MoELayer": experts.Mixture,
 }
 # Their own code runs, under the guard.
-_KEPT = {"TransformerBlock", "TransformerLayer", "LanguageModelEmbedding", "SequentialMLP"} | {
-    *("IdentityOp", "IdentityFuncOp", "Float16Module", "DistributedDataParallel", None)
-}
+_KEPT = (
+    "DistributedDataParallel",
+    "Float16Module",
+    "LanguageModelEmbedding",
+    "TransformerBlock",
+    "TransformerLayer",
+    "SequentialMLP",
+    "IdentityOp",
+    "IdentityFuncOp",
+)
 
 
 def is_from_spec(module: nn.Module) -> bool:
@@ -59,6 +66,11 @@ class MegatronPin(Pin):
             check_config(model.config)
             check_model(model, spec_of(model).vocab_size)
 
+    def check_scripts(self, name: str, module: nn.Module) -> None:
+        """Megatron's own layers call no TorchScript, and a search reads most of its code."""
+        if class_name(type(module)) is None:
+            super().check_scripts(name, module)
+
     def forward_for(self, module: nn.Module, name: str) -> Forward | None:
         if is_from_spec(module):
             return ModelEntry(module, name, self)
@@ -66,7 +78,7 @@ class MegatronPin(Pin):
             return attention.Attend(module, name)
         kind = class_name(type(module))
         replaced = any(class_name(base) in _REPLACED for base in type(module).__mro__)
-        if not replaced and kind not in _KEPT:
+        if not replaced and kind not in (*_KEPT, None):
             raise self.error(
                 f"{describe(name, module)} is a layer that attnpin can't make invariant. Keep the "
                 "one that invariant_spec gives."
@@ -104,9 +116,9 @@ class ModelEntry(Entry):
     def catch_up(self) -> None:
         super().catch_up()
         rotary: Any = self.module.rotary_pos_emb
-        for weight in self.module.parameters():  # the table is no buffer, so nothing has moved it
-            rotary.inv_freq = rotary.inv_freq.to(weight.device)
-            break
+        # It is no buffer, so it hasn't moved with the weights.
+        weight = next(self.module.parameters(), rotary.inv_freq)
+        rotary.inv_freq = rotary.inv_freq.to(weight.device)
 
 
 def _source(parts: list[nn.Module]) -> Any:
