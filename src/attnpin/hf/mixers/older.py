@@ -14,7 +14,7 @@ from transformers.activations import ACT2FN
 
 from attnpin.compat import transformers as internals
 from attnpin.hf.layout import KEYWORD
-from attnpin.hf.mixers import cloning, helpers
+from attnpin.hf.mixers import helpers
 from attnpin.hf.mixers.helpers import Mixing
 from attnpin.invariance.forwards import Forward, Guard
 
@@ -125,8 +125,8 @@ def outline_of(kind: type) -> Outline | None:
     found = _OUTLINES.get(owner.__name__)
     if found is None or internals.is_before(5, found.since) or not internals.is_before(5, 25):
         return None
-    written = cloning.bare(vars(owner)["forward"])
-    home = "" if written is None else written.__globals__["__name__"]
+    written = internals.unwrapped(vars(owner)["forward"])
+    home = getattr(written, "__globals__", {}).get("__name__", "")
     return found if home == owner.__module__ and home.startswith("transformers.") else None
 
 
@@ -145,7 +145,8 @@ class Relay(Guard):
 
 
 def relay_for(module: nn.Module, name: str) -> Forward | None:
-    if type(module).forward.__module__.startswith("transformers."):
+    """From 5.23 on, every such layer passes its keywords to the mixer itself."""
+    if internals.is_before(5, 23) and type(module).forward.__module__.startswith("transformers."):
         for key, child in module.named_children():
             if outline_of(type(child)) is not None:
                 forward = Relay(module, name)
