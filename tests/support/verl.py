@@ -14,11 +14,12 @@ from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedToke
 VERL = importlib.util.find_spec("verl")
 needs_verl = pytest.mark.skipif(VERL is None, reason="verl isn't installed")
 
+SPECIAL = {"pad_token": "<pad>", "bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
 # Fewer than the model's vocabulary, whose other ids are then banned.
-TOKENS = ["<pad>", "<s>", "</s>", *string.ascii_letters, *string.digits, *' \n.,:?<>/{}"_']
+TOKENS = [*SPECIAL.values(), *string.ascii_letters, *string.digits, *' \n.,:?<>/{}"_']
 TEMPLATE = (
-    "{% for m in messages %}<s>{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
-    "{% if add_generation_prompt %}<s>a:{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role[0] }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>a\n{% endif %}"
 )
 ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("actor", "model", "rollout"))
 # All that attnpin asks of a config, and what verl itself has no default for.
@@ -33,8 +34,7 @@ LEAST = (
 def checkpoint(folder, family="llama", **changes):
     letters = Tokenizer(models.BPE({token: n for n, token in enumerate(TOKENS)}, []))
     letters.decoder = decoders.Fuse()
-    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
-    words = PreTrainedTokenizerFast(tokenizer_object=letters, chat_template=TEMPLATE, **special)
+    words = PreTrainedTokenizerFast(tokenizer_object=letters, chat_template=TEMPLATE, **SPECIAL)
     words.save_pretrained(folder)
     build = hybrid if family in HYBRIDS else _with_images if family == "qwen3_5" else tiny
     build(family, eos_token_id=2, **changes).save_pretrained(folder)
