@@ -104,7 +104,7 @@ def of_any_type(mesh, model_type):
     from sweep.building import build
 
     alone, split = (attnpin.pin(build(model_type), INVARIANT) for _ in range(2))
-    documents = [x % 40 + 3 for x in DOCUMENTS[1:]]
+    documents = [x[:70] % 40 + 3 for x in DOCUMENTS[:4]]
     try:
         found = gradients(attnpin.parallelize(split, mesh), [documents[:1], documents[:0:-1]])
     except attnpin.InvarianceError as error:

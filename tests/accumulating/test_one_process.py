@@ -3,8 +3,10 @@
 import pytest
 import torch
 from support.hybrids import HYBRIDS, KINDS
-from support.models import FAMILIES, assert_same_tensors, threads
+from support.models import FAMILIES, INVARIANT, assert_same_tensors, padded, threads
 from support.steps import DOCUMENTS, assert_near, from_logits, gradients, trainable
+
+import attnpin
 
 REVERSED = DOCUMENTS[::-1]
 USUAL = ("qwen3", "gpt2", "gpt_oss", *KINDS)
@@ -35,6 +37,24 @@ def test_no_batching_changes_a_bit(family):
     model = trainable(family)
     exact = assert_follows_only_documents(model)
     assert_near(exact, gradients(model, [DOCUMENTS], block=False))
+
+
+@pytest.mark.parametrize(
+    "model_type", ["gemma4_unified", pytest.param("deepseek_v32", marks=pytest.mark.exhaustive)]
+)
+@pytest.mark.slow
+def test_nor_under_a_dense_mask_that_the_model_makes(model_type):
+    from sweep.building import build
+
+    model = attnpin.pin(build(model_type, "causal"), INVARIANT)
+    documents = [x[:70] % 40 + 3 for x in DOCUMENTS[:3]]
+    expected = gradients(model, [documents])
+    assert_same_tensors(expected, gradients(model, [documents[:0:-1], documents[:1]]))
+    assert_same_tensors(expected, gradients(model, [documents], from_logits, layout="left"))
+    assert_near(expected, gradients(model, [documents], block=False), 1e-4)
+    outside = attnpin.score(model, **padded(documents))
+    with attnpin.accumulating(model):
+        assert torch.equal(attnpin.score(model, **padded(documents)), outside)
 
 
 def test_without_the_block_it_does():

@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from attnpin.compat.torch import DisableTorchFunction
 from attnpin.dispatch.api import attention
 from attnpin.dispatch.environment import Resolved
-from attnpin.hf import sinks
+from attnpin.hf import apart, sinks
 from attnpin.hf.documents import Documents, Packing
 from attnpin.hf.keywords import check_keywords, unknown_keyword
 from attnpin.hf.layers import Temperature
@@ -19,6 +19,7 @@ from attnpin.hf.layout import Layout, LayoutError, layout_of
 from attnpin.hf.masks import Visibility, visibility
 from attnpin.invariance.forwards import forward_of
 from attnpin.invariance.refusals import dropout_refusal
+from attnpin.kernels.context import context
 from attnpin.ops.devices import autocast_dtype
 from attnpin.ops.sums import OPEN
 from attnpin.padding import pad, take_rows
@@ -164,6 +165,8 @@ def _by_mask(
         mask = mask & (
             packed.ids_BS[:, None, -q.shape[1] :, None] == packed.ids_BS[:, None, None, :]
         )
+    if OPEN and context.rows is not None and q.shape[1] == k.shape[1]:
+        return apart.attention(q, k, v, mask.bool(), packed, options)
     return (sinks.attention if OPEN else attention)(q, k, v, mask=mask.bool(), **options)
 
 

@@ -279,7 +279,9 @@ def _in_chunks(
             hidden_RH = _Then.apply(hidden_RH, output.logits)
         run = partial(checkpoint, chunk, use_reentrant=False) if torch.is_grad_enabled() else chunk
         sizes, rows = runs.head_chunks(root, hidden_BSH, sources, CHUNK_TOKENS)
-        values_RM = torch.cat(list(map(run, rows, *(x.split(sizes) for x in (hidden_RH, *targets)))))
+        values_RM = torch.cat(
+            list(map(run, rows, *(x.split(sizes) for x in (hidden_RH, *targets))))
+        )
     if head.units and values_RM.requires_grad:
         values_RM.register_hook(partial(_gather_for_backward, head.units))
     return values_RM, output

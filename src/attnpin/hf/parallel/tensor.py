@@ -25,7 +25,7 @@ _TP = ("tp",)
 _COLUMN, _ROW = "colwise", "rowwise"
 _LATENT = "mla_kv_a_proj"
 _IN_A_BLOCK = {_COLUMN, _ROW, "replicated_with_grad_allreduce", _LATENT, None}
-# In a split block: the norms of each head, and latent attention's layers that come before the heads.
+# In a split block: the norms of each head, and latent attention's layers before the heads.
 _ON_HEADS = re.compile(r"(q|query|k|key|v)_(layer)?norm")
 _BEFORE_HEADS = re.compile(r"(q|kv)_a_\w+|k_rope_only_layernorm|indexer")
 _WIDTHS = ("v_head_dim", "head_dim", "head_size")  # of a head; an MLP has none
