@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,10 +13,11 @@ from rich.console import Console
 from rich.table import Table
 
 import attnpin
-from attnpin.cli import loading, parity_vllm
+from attnpin.cli import loading, parity_engines
 from attnpin.cli.options import parse_device, parse_dtype
 from attnpin.cli.output import Json, PlainConsole, Progress, one_line, print_json, progress_line
 from attnpin.cli.prompts import DEFAULT_PROMPTS, read_prompts
+from attnpin.integrations import ENGINES
 from attnpin.parity import attention, rescoring
 from attnpin.parity.agreement import Agreement
 from attnpin.records.names import members
@@ -37,7 +39,7 @@ def parity(
     ] = None,
     new_tokens: Annotated[int, typer.Option(min=1, help="To sample for each prompt.")] = 32,
     batch_size: Annotated[int, typer.Option(min=1, help="Prompts in each batch.")] = 8,
-    sampler: Annotated[str, typer.Option(help="transformers or vllm.")] = "transformers",
+    sampler: Annotated[str, typer.Option(help="transformers, vllm or sglang.")] = "transformers",
     as_json: Json = False,
 ) -> None:
     """Check that sampling and training give the same bits. Exits with 1 if they don't."""
@@ -45,7 +47,7 @@ def parity(
     policy = Policy(backend, invariant=True)
     if prompts is not None and model is None:
         raise ValueError("--prompts needs a MODEL, whose tokenizer turns them into tokens.")
-    in_vllm = _samples_in_vllm(sampler, model, device)
+    host = _host_of(sampler, model, device)
     texts = DEFAULT_PROMPTS if prompts is None else read_prompts(prompts)
     report: dict[str, Any] = {"dtype": str(kind).removeprefix("torch."), "device": device}
     with progress_line() as progress:
@@ -54,28 +56,28 @@ def parity(
         if model is not None or _has_model_to_try(report["backends"]):
             loaded, rows = _load(model, texts, new_tokens, kind, device, progress)
             report |= {"model": model or "a built-in random Llama", "sampler": sampler.lower()}
-            check = parity_vllm.check if in_vllm else _check_model
+            check = partial(parity_engines.check, host) if host else _check_model
             report |= check(loaded, policy, rows, new_tokens, batch_size, progress)
     checks = [*report.get("backends", {}).values(), report.get("pinned", {"ok": True})]
     report["ok"] = all(each["ok"] for each in checks)
-    (print_json if as_json else parity_vllm.show if in_vllm else _print)(report)
+    (print_json if as_json else parity_engines.show if host else _print)(report)
     if not report["ok"]:
         raise typer.Exit(1)
 
 
-def _samples_in_vllm(sampler: str, model: str | None, device: str) -> bool:
-    if sampler.lower() not in ("transformers", "vllm"):
-        raise ValueError(f"--sampler is {sampler!r}; it must be transformers or vllm.")
-    if sampler.lower() == "transformers":
-        return False
+def _host_of(sampler: str, model: str | None, device: str) -> str | None:
+    host = sampler.lower()
+    if host == "transformers":
+        return None
+    if host not in ENGINES:
+        raise ValueError(f"--sampler is {sampler!r}; it must be transformers, vllm or sglang.")
+    name = ENGINES[host]
     if model is None:
-        raise ValueError("--sampler vllm needs a MODEL, which vLLM loads for itself.")
+        raise ValueError(f"--sampler {host} needs a MODEL, which {name} loads for itself.")
     if device not in ("cpu", "cuda", "cuda:0"):
-        raise ValueError("vLLM takes the first GPU. Choose another with CUDA_VISIBLE_DEVICES.")
-    from attnpin.integrations.vllm.starting import check_installed
-
-    check_installed()
-    return True
+        raise ValueError(f"{name} takes the first GPU. Choose another with CUDA_VISIBLE_DEVICES.")
+    importlib.import_module(f"attnpin.integrations.{host}.starting").check_installed()
+    return host
 
 
 def _check_backends(

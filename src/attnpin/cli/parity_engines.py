@@ -1,4 +1,4 @@
-"""`attnpin parity --sampler vllm`."""
+"""`attnpin parity --sampler vllm`, or `sglang`."""
 
 import os
 import time
@@ -9,11 +9,13 @@ from torch import Tensor
 import attnpin
 from attnpin.cli.compare import table_of
 from attnpin.cli.output import PlainConsole, Progress, one_line
+from attnpin.integrations import ENGINES
 from attnpin.parity.compare_file import Sample
 from attnpin.records.policy import Policy
 
 
 def check(
+    host: str,
     model: Any,
     policy: Policy,
     prompts: list[Tensor],
@@ -27,7 +29,12 @@ def check(
     # The pin goes first, so that a refusal comes before any waiting.
     backend = backend_of(attnpin.pin(model, policy))
     os.environ["ATTNPIN_BACKEND"] = backend
-    samples, speed = _sample(model, prompts, new_tokens, batch_size, progress)
+    if model.device.type == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    progress(f"starting {ENGINES[host]}")
+    # Every token but a prompt's first counts as sampled, so prompt logprobs are checked too.
+    sample = _in_vllm if host == "vllm" else _in_sglang
+    samples, speed = sample(model, prompts, new_tokens, batch_size, progress)
     progress("rescoring")
     pinned = measure(model, samples)
     stock = measure(attnpin.unpin(model), samples)
@@ -41,15 +48,11 @@ def check(
     }
 
 
-def _sample(
+def _in_vllm(
     model: Any, prompts: list[Tensor], new_tokens: int, batch_size: int, progress: Progress
 ) -> tuple[list[Sample], float]:
-    """Every token but a prompt's first counts as sampled, so prompt logprobs are checked too."""
     from attnpin.integrations.vllm.starting import running_engine
 
-    progress("starting vLLM")
-    if model.device.type == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     settings = {
         "dtype": model.dtype,
         "max_model_len": max(map(len, prompts)) + new_tokens,
@@ -76,18 +79,42 @@ def _sample(
     return samples, speed
 
 
+def _in_sglang(
+    model: Any, prompts: list[Tensor], new_tokens: int, batch_size: int, progress: Progress
+) -> tuple[list[Sample], float]:
+    from attnpin.integrations.sglang.starting import running_engine
+
+    sizes = batch_size, max(map(len, prompts)) + new_tokens
+    dtype = str(model.dtype).removeprefix("torch.")
+    with running_engine(model.name_or_path, model.device.type, *sizes, dtype=dtype) as engine:
+        progress("sampling")
+        started = time.perf_counter()
+        outputs = engine.generate(
+            input_ids=[prompt.tolist() for prompt in prompts],
+            sampling_params={"max_new_tokens": new_tokens, "ignore_eos": True},
+            return_logprob=True,
+            logprob_start_len=0,
+        )
+        speed = len(prompts) * new_tokens / (time.perf_counter() - started)
+    samples = []
+    for info in (output["meta_info"] for output in outputs):
+        first, *found = info["input_token_logprobs"] + info["output_token_logprobs"]
+        samples.append(Sample([first[1]], [x[1] for x in found], [x[0] for x in found]))
+    return samples, speed
+
+
 def show(report: dict[str, Any]) -> None:
-    console = PlainConsole()
+    console, name = PlainConsole(), ENGINES[report["sampler"]]
     console.print(
         f"{one_line(report['model'])}, {report['dtype']} on {report['device']}, "
         f"backend {report['backend']}\n"
-        f"{report['prompts']} prompts, {report['new_tokens']} tokens sampled each in vLLM at "
+        f"{report['prompts']} prompts, {report['new_tokens']} tokens sampled each in {name} at "
         f"{report['sampled_per_second']:.0f} a second, then rescored",
         soft_wrap=True,
     )
     console.print(table_of({f"{side} trainer": report[side] for side in ("stock", "pinned")}))
     console.print(
-        "OK: pinned, every logprob has the same bits in vLLM and in training."
+        f"OK: pinned, every logprob has the same bits in {name} and in training."
         if report["ok"]
-        else "FAILED: vLLM's logprobs differ from the pinned model's."
+        else f"FAILED: {name}'s logprobs differ from the pinned model's."
     )
