@@ -45,7 +45,8 @@ def pages(wanted):
 
 def host_of(page):
     source = "".join(examples(page))
-    return next((host for host in ("ATTNPIN_VLLM", "init_device_mesh") if host in source), None)
+    hosts = "ATTNPIN_VLLM", "ATTNPIN_SGLANG", "init_device_mesh"  # `make test-sglang` runs its own
+    return next((host for host in hosts if host in source), None)
 
 
 @pytest.mark.slow

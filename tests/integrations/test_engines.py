@@ -88,7 +88,7 @@ def test_updates_bring_weights_bans_adapters_and_autocast(tmp_path, host):
 def test_a_wrong_update_changes_nothing_or_stops_the_engine(tmp_path, host):
     model = trainers(tmp_path)
     with host.started(tmp_path) as engine:
-        with pytest.raises(ValueError, match="intermediate_size|in the update"):
+        with pytest.raises(ValueError, match=r"intermediate_size|in the update"):
             engine.update(trainers(tmp_path / "other", intermediate_size=56))
         assert engine.is_exact(model)
         hook = model.model.norm.register_forward_hook(lambda _, __, out: out * 1.01)

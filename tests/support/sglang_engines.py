@@ -48,7 +48,7 @@ def forked(test):
     def run(**arguments):
         os.environ.update(VARIABLES)
         torch.set_num_threads(1)
-        import sglang.srt.entrypoints.engine  # noqa: F401
+        import sglang.srt.entrypoints.engine
         import sglang.srt.managers.tp_worker  # noqa: F401
 
         context = multiprocessing.get_context("fork")

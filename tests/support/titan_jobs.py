@@ -168,7 +168,7 @@ def takes_a_step(_, family, degrees, dtype="float32", more=""):
 
 
 def two_models_with_idle_ranks(_, degrees, more):
-    """Their passes interleave. Rows have one token, and the second's all choose the same experts."""
+    """Their passes interleave. Rows have one token; the second's all choose the same experts."""
     spec = titan_models.tiny_spec("qwen3_moe")
     weights = titan_models.stock_model(spec).state_dict()
     lopsided = {name: x * ("router" not in name) for name, x in weights.items()}

@@ -64,7 +64,7 @@ def main(
         worker = actor_for(model, folder)
         engine = worker.actor.engine
         prompts_BP = torch.arange(PROMPTS * PROMPT_TOKENS, device=device).view(PROMPTS, -1) + 3
-        sizes = {"max_new_tokens": NEW_TOKENS, "num_return_sequences": SAMPLES}
+        sizes: Any = {"max_new_tokens": NEW_TOKENS, "num_return_sequences": SAMPLES}
         drawn = attnpin.rollout(sampler, prompts_BP, banned_tokens=engine.banned, **sizes)
 
         def train(recompute: bool) -> None:
@@ -73,8 +73,9 @@ def main(
                 worker.compute_log_prob(batch_of(drawn, calculate_entropy=True, compute_loss=False))
             worker.update_actor(batch_of(drawn))
 
-        runs = {"recomputed": lambda: train(True), "skipped": lambda: train(False)}
-        timings = interleave(runs, seconds)
+        timings = interleave(
+            {"recomputed": lambda: train(True), "skipped": lambda: train(False)}, seconds
+        )
     print(
         f"{model} on {device}, {torch.get_num_threads()} threads; {drawn.input_ids.numel()} tokens"
     )

@@ -14,7 +14,7 @@ from attnpin.compat.vllm import replace
 
 _VERSION = "attnpin_version"
 # Settings and results of later releases, by class, with the value that means "not in use".
-_ABSENT = {
+_ABSENT: dict[str, dict[str, Any]] = {
     "vllm.config:VllmConfig": {"watermark_config": None},
     "vllm.config:ModelConfig": {"return_sampling_mask": False, "masked_token_ids": None},
     "vllm.config:ParallelConfig": {"enable_batch_sharded_sampling": False},

@@ -93,6 +93,7 @@ def _total(own: Tensor, exponent: int, order: float) -> Tensor:
         if short := -len(scaled) % _COLUMNS:
             scaled = torch.nn.functional.pad(scaled, (0, short))
         rows, sums = scaled.view(-1, _COLUMNS), total.new_zeros(1, _COLUMNS)
-        kernels.add_rows(sums, spoiled, *((rows, rows) if order == 2 else (rows.abs(), None)), None)
+        terms, factors = (rows, rows) if order == 2 else (rows.abs(), None)
+        kernels.add_rows(sums, spoiled, terms, factors, None)
         total += torch.stack([sums >> _LOW_BITS, sums & (2**_LOW_BITS - 1)]).sum((1, 2))
     return total

@@ -51,7 +51,7 @@ class Call:
             self.kwargs[self.names[0]] = value
 
 
-def around(module: nn.Module, steps: Callable[[Call], Steps]) -> Callable[[], object]:
+def around(module: nn.Module, steps: Callable[[Call], Steps]) -> Callable[[], None]:
     """Steps that are added later run inside those added earlier, and all inside FSDP2's hooks.
 
     Returns what removes them.
@@ -59,7 +59,12 @@ def around(module: nn.Module, steps: Callable[[Call], Steps]) -> Callable[[], ob
     hooks = _Hooks(steps, parameter_names(module))
     before = module.register_forward_pre_hook(hooks.before, with_kwargs=True)
     after = module.register_forward_hook(hooks.after, prepend=True, always_call=True)
-    return lambda: (before.remove(), after.remove())
+
+    def remove() -> None:
+        before.remove()
+        after.remove()
+
+    return remove
 
 
 def parameter_names(module: nn.Module) -> tuple[str, ...]:

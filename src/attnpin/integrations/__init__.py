@@ -11,4 +11,5 @@ def __getattr__(name: str) -> ModuleType:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return import_module(f"{__name__}.{name}")
 
+
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}  # each package, and its host's name

@@ -23,7 +23,10 @@ def test_without_the_variable_the_entry_point_imports_nothing():
 
 @pytest.mark.parametrize(
     ("value", "version", "cause"),
-    [("2", "1.0.1", "Set it to 1 or 0"), ("1", "0.5.12", "only with SGLang 1.0.1, and this is 0.5")],
+    [
+        ("2", "1.0.1", "Set it to 1 or 0"),
+        ("1", "0.5.12", "only with SGLang 1.0.1, and this is 0.5"),
+    ],
 )
 def test_what_it_refuses_is_no_exception(monkeypatch, value, version, cause):
     monkeypatch.setenv("ATTNPIN_SGLANG", value)
@@ -39,7 +42,7 @@ def test_a_patch_that_finds_nothing_stops_the_engine(tmp_path):
     trainers(tmp_path)
     del logprob_processor.compute_row_log_normalizer
     for _ in range(2):  # SGLang loads its plug-ins only once
-        with pytest.raises(SystemExit, match="plug-in failed.*normalizer"), engine(tmp_path):
+        with pytest.raises(SystemExit, match=r"plug-in failed.*normalizer"), engine(tmp_path):
             pass
 
 

@@ -82,7 +82,7 @@ def test_the_server_is_exact_takes_updates_and_refuses_by_name(tmp_path):
                 post(f"{url}/{route}", **body)
             assert caught.value.code == 400
             assert "has presence_penalty" in caught.value.read().decode()
-        with pytest.raises(ValueError, match="intermediate_size|in the update"):
+        with pytest.raises(ValueError, match=r"intermediate_size|in the update"):
             update_weights(url, trainers(tmp_path / "other", intermediate_size=56))
 
         post(f"{url}/pause_generation", mode="in_place")

@@ -184,7 +184,10 @@ def test_settings_are_refused_by_name(tmp_path):
         pass
     assert all(f"  {name}={value!r} " in str(caught.value) for name, value in unsafe.items())
     wrong = json.dumps({"attnpin": {"autocats": True}})
-    with pytest.raises(ValueError, match="autocats"), engine(tmp_path, model_loader_extra_config=wrong):
+    with (
+        pytest.raises(ValueError, match="autocats"),
+        engine(tmp_path, model_loader_extra_config=wrong),
+    ):
         pass
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"bits": 4}}))

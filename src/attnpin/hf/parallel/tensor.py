@@ -150,8 +150,9 @@ class _Splitter:
                 reason = f'has {key}, whose gradient would be a sum over the "tp" ranks'
                 settings.append((parent, marks.OBJECTION, reason))
         if shared or is_latent:
-            attend = (for_all_sharers, group, shared) if shared else (with_one_rotary_key, group)
-            settings.append((parent, marks.STEPS, partial(attending_through, partial(*attend))))
+            sharing = partial(for_all_sharers, group, shared) if shared else None
+            attend = sharing or partial(with_one_rotary_key, group)
+            settings.append((parent, marks.STEPS, partial(attending_through, attend)))
 
     def _split_heads(self, label: str, parent: Any, heads: int) -> int | None:
         """The number of key heads, if they are fewer than the ranks."""

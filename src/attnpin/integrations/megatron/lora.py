@@ -72,10 +72,9 @@ class LoRA(nn.Module):
         self.base_layer, self.r, self.scale, self.is_gated = base_layer, r, scale, is_gated
         inputs, outputs, weight = base_layer.input_size, base_layer.output_size, base_layer.weight
         like = {"device": weight.device, "dtype": weight.dtype}
-        split = partial(
-            type(base_layer), config=base_layer.config, bias=False, tp_group=base_layer.tp_group
-        )
-        if class_name(type(base_layer)) == "RowParallelLinear":
+        kind: Any = type(base_layer)
+        split = partial(kind, config=base_layer.config, bias=False, tp_group=base_layer.tp_group)
+        if class_name(kind) == "RowParallelLinear":
             as_torchs = partial(nn.init.uniform_, a=-1 / math.sqrt(inputs), b=1 / math.sqrt(inputs))
             options = {"init_method": as_torchs, "input_is_parallel": True, "skip_bias_add": True}
             self.lora_A = split(inputs, r, **options).to(**like)
@@ -100,15 +99,14 @@ class LoRA(nn.Module):
         from megatron.core.transformer.mlp import apply_swiglu_sharded_factory
         from megatron.core.transformer.utils import sharded_state_dict_default
 
-        found, tp = {}, self.base_layer.tp_group
+        found: dict[str, Any] = {}
+        tp = self.base_layer.tp_group
         for name, child in self.named_children():
             inner = f"{prefix}{name}."
             found |= sharded_state_dict_default(child, inner, sharded_offsets, metadata, tp)
             if self.is_gated and name != "lora_A":
-                singly, key = (
-                    (metadata or {}).get("singleton_local_shards", False),
-                    f"{inner}weight",
-                )
+                singly = (metadata or {}).get("singleton_local_shards", False)
+                key = f"{inner}weight"
                 found[key] = apply_swiglu_sharded_factory(found[key], sharded_offsets, singly)
         base = f"{prefix}base_layer."
         replace_prefix_for_sharding({k: x for k, x in found.items() if base in k}, base, prefix)

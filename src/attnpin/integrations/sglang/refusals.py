@@ -51,8 +51,12 @@ _CAUSES = {
 _NEVER = """input_embeds mm_inputs token_type_ids positional_embed_overrides lora_id
     multi_item_delimiter_indices token_indices_to_pool decision_layout"""
 # What changes the distribution in ways that `score` can't, and the value at which it doesn't.
-_EDITS = {"frequency_penalty": 0.0, "presence_penalty": 0.0, "repetition_penalty": 1.0}
-_EDITS |= dict.fromkeys(["logit_bias", "json_schema", "regex", "ebnf", "structural_tag"])
+_EDITS = {
+    "frequency_penalty": 0.0,
+    "presence_penalty": 0.0,
+    "repetition_penalty": 1.0,
+    **dict.fromkeys(["logit_bias", "json_schema", "regex", "ebnf", "structural_tag"]),
+}
 
 
 def options_of(given: str | dict[str, Any]) -> Options:

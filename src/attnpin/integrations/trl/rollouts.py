@@ -86,7 +86,7 @@ class RolloutSampler:
                 _pad_left([torch.ones_like(prompt) for prompt in prompts]),
                 max_new_tokens=config.max_new_tokens,
                 temperature=trainer.temperature,
-                seeds=self.seeds and self.seeds[trainer.accelerator.process_index],
+                seeds=self.seeds[trainer.accelerator.process_index] if self.seeds else None,
                 banned_tokens=self.banned,
                 generation_config=config,
                 return_sampling_mask=truncated,
