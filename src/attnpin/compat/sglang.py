@@ -16,6 +16,7 @@ _PATCHED = {
         f"{_PARTS}.{name}.get_model_loader" for name in ("load_model_utils", "weight_updater")
     ],
     "backend": [f"{_PARTS}.attention_backend_setup.attn_backend_wrapper"],
+    "mixers": ["layers.attention.linear.selection.backend_builds_gdn_dispatcher"],
     "pass": [f"{_RUNNER}.forward"],
     "sample": [f"{_RUNNER}.sample"],
     "score": [f"{_RUNNER}.compute_logprobs_only"],

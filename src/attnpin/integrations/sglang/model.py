@@ -54,6 +54,7 @@ class AttnpinForCausalLM(nn.Module):
         self.logits_processor = Head(self.config, skip_all_gather=True)
         internals.always_use_normaliser(self.logits_processor)
         self.is_stale = False  # the weights have changed since the cached keys were computed
+        self.is_captured = self.served.device.type == "cuda"  # by SGLang; a CPU has our replays
         self.needs_graphs = False
         AttnpinForCausalLM.running = self
 
@@ -66,11 +67,12 @@ class AttnpinForCausalLM(nn.Module):
     @torch.no_grad()
     def forward(self, ids_T: Tensor, positions_T: Tensor, batch: Any) -> Any:
         inputs = [ids_T, positions_T, batch.out_cache_loc, batch.req_pool_indices, batch.seq_lens]
-        # On a GPU, SGLang's graphs must serve every length.
-        self.caches.reach(int(batch.seq_lens.max()) if ids_T.is_cpu else self.config.context_len)
+        # SGLang's graphs must serve every length.
+        longest = self.model_config.context_len if self.is_captured else int(batch.seq_lens.max())
+        self.caches.reach(longest)
         if not batch.forward_mode.is_decode():
             hidden_TH = self._hidden(max(batch.extend_seq_lens_cpu), *inputs, batch.extend_seq_lens)
-        elif ids_T.is_cpu and not get_server_args().disable_cuda_graph:
+        elif not (self.is_captured or get_server_args().disable_cuda_graph):
             count = len(ids_T)
             rows = self.replays.rows_for(count, undisturbed=True)
             inputs = [pad(x, (0, rows - count)) for x in inputs]

@@ -38,6 +38,7 @@ def register() -> None:
     internals.patch("dtype", loading.keep_float32)
     internals.patch("loader", lambda _, load_config, model_config: loading.Loader(load_config))
     internals.patch("backend", lambda _, runner, backend: backend)  # it serves mixers too
+    internals.patch("mixers", lambda *_: False)  # so SGLang chooses no kernels for them
     internals.patch("pass", model.before_pass)
     internals.patch("sample", sampling.sample)
     internals.patch("score", sampling.score)
