@@ -20,7 +20,9 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "grpo_lora.py"
 
 
 def save_chat_model(folder):
-    words = tokenizer()
+    """Its words hold the examples' answers, or every reward would be 0."""
+    capitals = re.findall(r"\b[A-Z]\w+:([A-Z]\w+)", EXAMPLE.read_text())
+    words = tokenizer(spell=lambda n: f"{capitals[n % len(capitals)]}{n}" if n > 3 else f"w{n}")
     words.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
     words.save_pretrained(folder)
     tiny().save_pretrained(folder)

@@ -11,10 +11,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 EOS = 2
 
 
-def tokenizer(**changes):
+def tokenizer(spell="w{}".format, **changes):
     """Token n, but for 1, is the word "wn"."""
     # transformers' stop strings need a tokenizer that can spell "abcdef".
-    ids = {"abcdef" if n == 1 else f"w{n}": n for n in range(VOCABULARY)}
+    ids = {"abcdef" if n == 1 else spell(n): n for n in range(VOCABULARY)}
     words = Tokenizer(models.WordLevel(ids, unk_token="w3"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(

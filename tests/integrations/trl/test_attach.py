@@ -111,7 +111,8 @@ def test_a_pin_without_attach_warns_of_the_fused_head(tmp_path, pin_first):
 def test_the_methods_that_are_replaced_take_what_they_are_given():
     for kind in (trl.GRPOTrainer, trl.RLOOTrainer):
         taken = [list(inspect.signature(getattr(kind, x)).parameters) for x in internals.METHODS]
-        new_batch, sample, score, loss = (names[1:] for names in taken)
+        new_batch, sample, score, loss, order, clip, norm = (names[1:] for names in taken)
+        assert (order, clip, norm) == (["dataset"], ["model"], ["model", "grad_norm"])
         assert (new_batch, loss) == (["inputs"], ["model", "inputs"])
         assert sample[:4] == ["prompt_ids", "images", "multimodal_fields", "num_generations"]
         assert set(sample[4:]) <= {"has_tool_images"}

@@ -26,7 +26,7 @@ def test_parity_samples_in_vllm(tmp_path):
 
 
 def test_parity_refuses_a_sampler_that_it_cannot_run():
-    for arguments, message in [(["vllm"], "needs a MODEL"), (["sglang", "x"], "is 'sglang'")]:
+    for arguments, message in [(["vllm"], "needs a MODEL"), (["tgi", "x"], "is 'tgi'")]:
         result = CliRunner().invoke(app, ["parity", "--sampler", *arguments])
         assert result.exit_code == 2
         assert message in result.stderr
