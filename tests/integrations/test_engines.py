@@ -41,7 +41,9 @@ def test_sampled_and_prompt_logprobs_equal_scores(tmp_path, host, family, dtype)
     if host.name == "sglang" or family not in (*HYBRIDS, "mistral"):
         assert any(drawn.cached for drawn in batch)
     if dtype == "float32":  # the control: the stock model is close, and no more
-        sampled, stock = batch[0].logprobs, batch[0].scored(loaded(tmp_path))
+        eager = loaded(tmp_path)
+        eager.set_attn_implementation("eager")  # SDPA drops a softcap
+        sampled, stock = batch[0].logprobs, batch[0].scored(eager)
         assert sampled != stock
         assert sampled == pytest.approx(stock, abs=1e-4)
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -85,8 +86,10 @@ class Sglang(Host):
     @contextlib.contextmanager
     def started(cls, folder, ranks=1, cramped=False, **options):
         settings = {"tp_size": ranks, "model_loader_extra_config": json.dumps({"attnpin": options})}
-        if cramped:
-            settings |= {"max_total_tokens": 64, "schedule_conservativeness": 0.01}
+        if cramped:  # by SGLang's own switch, since it would admit only what fits
+            import_module("sglang.srt.managers.scheduler").TEST_RETRACT = True
+        if ranks > 1:  # or each would want a NUMA node
+            os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join("0" * ranks)
         with sglang_engines.engine(folder, **settings) as engine:
             yield cls(engine)
 

@@ -1,6 +1,7 @@
 """SGLang's private names, and our patches, which only a process with ATTNPIN_SGLANG=1 applies."""
 
 import pkgutil
+from array import array
 from collections.abc import Callable
 from functools import wraps
 from http import HTTPStatus
@@ -72,7 +73,7 @@ def reject(scheduler: Any, request: Any, cause: str) -> None:
         request,
         request.rid,
         request.input_text,
-        request.input_ids,
+        request.input_ids or array("q"),  # embeddings come without any
         request.sampling_params,
         vocab_size=scheduler.model_config.token_id_vocab_size,
         http_worker_ipc=request.http_worker_ipc,

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 from support.engines import trainers
-from support.sglang_engines import engine, forked, is_exact
+from support.sglang_engines import VARIABLES, engine, forked, is_exact, needs_sglang
 
 import attnpin_sglang
 from attnpin.integrations.sglang import update_weights
@@ -46,15 +46,26 @@ def test_a_patch_that_finds_nothing_stops_the_engine(tmp_path):
             pass
 
 
-@forked
-def test_a_scheduler_without_the_plugin_does_not_start(tmp_path):
-    from sglang.srt.configs import model_config_parser_registry as parsers
-    from sglang.srt.managers import scheduler
+ONLY_THE_PARENT = """
+import os, sys
+from sglang import Engine
+from sglang.srt.plugins import load_plugins
 
+load_plugins()
+del os.environ["ATTNPIN_SGLANG"]
+Engine(model_path=sys.argv[1], skip_tokenizer_init=True, max_total_tokens=256)
+print("serving")
+"""
+
+
+@needs_sglang
+def test_a_scheduler_without_the_plugin_does_not_start(tmp_path):
     trainers(tmp_path)
-    scheduler.load_plugins = lambda: parsers._MODEL_CONFIG_PARSER_REGISTRY.pop("attnpin")
-    with pytest.raises(RuntimeError), engine(tmp_path):
-        pass
+    command = [sys.executable, "-c", ONLY_THE_PARENT, tmp_path]
+    done = subprocess.run(command, env=os.environ | VARIABLES, capture_output=True, text=True)
+    assert "serving" not in done.stdout
+    assert "Scheduler hit an exception" in done.stderr
+    assert "attnpin" in done.stderr.partition("Scheduler hit")[2].rpartition("Error: ")[2].lower()
 
 
 @forked

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import secrets
 import subprocess
 import sys
 import time
@@ -23,6 +24,7 @@ from attnpin.integrations.sglang import update_weights
 
 pytestmark = needs_sglang
 GUIDE = Path(__file__).parents[3] / "docs" / "sglang.md"
+KEY = "SGLANG_ADMIN_API_KEY"
 OWN = ("ATTNPIN_SGLANG", "SGLANG_USE_CPU_ENGINE", "SGLANG_EXTERNAL_MODEL_PACKAGE")
 
 
@@ -51,13 +53,14 @@ def server(folder):
 
 
 def post(url, **body):
-    headers = {"Content-Type": "application/json"}
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {os.environ[KEY]}"}
     return json.load(
         urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers))
     )
 
 
-def test_the_server_is_exact_takes_updates_and_refuses_by_name(tmp_path):
+def test_the_server_is_exact_takes_updates_and_refuses_by_name(tmp_path, monkeypatch):
+    monkeypatch.setenv(KEY, key := secrets.token_hex())
     model, prompt = trainers(tmp_path), [5, 6, 7]
     asked = {"input_ids": prompt, "return_logprob": True, "logprob_start_len": 0}
     completion = {"model": "default", "prompt": prompt, "logprobs": 1, "max_tokens": 1}
@@ -84,6 +87,11 @@ def test_the_server_is_exact_takes_updates_and_refuses_by_name(tmp_path):
             assert "has presence_penalty" in caught.value.read().decode()
         with pytest.raises(ValueError, match=r"intermediate_size|in the update"):
             update_weights(url, trainers(tmp_path / "other", intermediate_size=56))
+
+        monkeypatch.delenv(KEY)
+        with pytest.raises(ConnectionError, match=KEY):
+            update_weights(url, model)
+        monkeypatch.setenv(KEY, key)
 
         post(f"{url}/pause_generation", mode="in_place")
         update_weights(url, model)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
@@ -121,16 +122,19 @@ class Server(Client):
         return self._open("ready", usual=503).status != 200
 
     def _open(self, route: str, body: bytes | None = None, usual: int = 200) -> Any:
-        headers = {"Content-Type": "application/json"}
         try:
-            request = urllib.request.Request(f"{self.url}/{route}", body, headers)
+            request = urllib.request.Request(f"{self.url}/{route}", body)
+            request.add_header("Content-Type", "application/json")
+            if key := os.environ.get("SGLANG_ADMIN_API_KEY"):
+                request.add_unredirected_header("Authorization", f"Bearer {key}")
             return urllib.request.urlopen(request)
         except urllib.error.URLError as error:
             if getattr(error, "code", None) == usual:
                 return error
             raise ConnectionError(
                 f"{self.url}/{route} failed ({error}). Give the server's URL without /v1, and "
-                "start it with ATTNPIN_SGLANG=1 and no API key."
+                "start it with ATTNPIN_SGLANG=1. Set one SGLANG_ADMIN_API_KEY for it and for this "
+                "process; any --api-key must be the same."
             ) from error
 
 
