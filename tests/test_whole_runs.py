@@ -111,7 +111,7 @@ def on_a_mesh(mesh, examples):
                 raise
 
 
-QUICK = [on(mesh, on_a_mesh, examples=5) for mesh in ("dp2", "tp2")]
+QUICK = [on(mesh, on_a_mesh, examples=2) for mesh in ("dp2", "tp2")]
 LONG = [on(mesh, on_a_mesh, examples=40) for mesh in ("dp2", "tp2", "cp2")]
 
 

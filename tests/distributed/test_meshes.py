@@ -10,7 +10,7 @@ from support.parallel import trains
 
 from attnpin.hf.parallel.tested import SPLIT_HEADS
 
-FOUR = [
+EACH_KIND = [
     on("tp2", trains, family="qwen3"),
     on("tp2", trains, family="gemma2", dtype="bfloat16", lora=True, checkpointed="plain"),
     on("tp3", trains, family="llama", lora=True, pin_last=True),
@@ -56,6 +56,8 @@ FOUR = [
     on("cp2", faults.adds_gradients_in_buckets),
     on("tp4", parallel.moves_at_most_half_again),
 ]
+QUICK = [scenario for scenario in EACH_KIND if scenario.ranks == 2]
+FOUR = [scenario for scenario in EACH_KIND if scenario.ranks > 2]
 TWO, THREE = (
     [
         on(f"{kind}{ranks}", trains, family=family, dtype=dtype)
@@ -117,8 +119,7 @@ def launch_of(ranks, name):
 
 two, three = launch_of(2, "TWO"), launch_of(3, "THREE")
 four, eight = launch_of(4, "FOUR"), launch_of(8, "EIGHT")
-
-more = launch_of(4, "MORE_ON_FOUR")
+quick, more = launch_of(2, "QUICK"), launch_of(4, "MORE_ON_FOUR")
 
 
 def each(scenarios):
@@ -126,6 +127,12 @@ def each(scenarios):
 
 
 @pytest.mark.slow
+@each(QUICK)
+def test_each_kind_of_split(quick, scenario):
+    quick.check(scenario)
+
+
+@pytest.mark.exhaustive
 @each(FOUR)
 def test_on_up_to_four_ranks(four, scenario):
     four.check(scenario)

@@ -128,6 +128,7 @@ def test_a_servers_communicator_gets_the_adapters_unmerged(tmp_path):
     assert has_base == [True, False, False]
 
 
+@pytest.mark.exhaustive
 @isolated
 def test_a_server(tmp_path):
     from support.engines import loaded
