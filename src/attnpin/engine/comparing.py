@@ -20,6 +20,8 @@ _HARMLESS = re.compile(
     r"max_position_embeddings|.*_version(?<!numerics_version)"
 )
 
+_SEND_ALL = "Leave out adapters_only this once, or already_loaded."
+
 
 def differences(trainers: dict[str, Any], engines: dict[str, Any]) -> dict[str, str]:
     """A line for each. A setting that only one side has means nothing to the model."""
@@ -45,7 +47,7 @@ def check_unsent(manifest: Manifest, held: Weights, new: Weights, group: Group |
         if held.dummy or first in held.awaited or not held.holds_as(name, new)
     ]
     if missing:
-        raise ValueError(f"The engine lacks {some(missing)}. Leave out adapters_only this once.")
+        raise ValueError(f"The engine lacks {some(missing)}. {_SEND_ALL}")
     dtypes = {name: dtype_named(manifest.parameters[name][0]) for name in firsts}
     known = {name: held.checksums.setdefault(first, {}) for name, first in firsts.items()}
     unknown = [name for name in firsts if dtypes[name] not in known[name]]
@@ -56,7 +58,7 @@ def check_unsent(manifest: Manifest, held: Weights, new: Weights, group: Group |
     if changed := [name for name, gap in gaps.items() if gap % 256 ** dtypes[name].itemsize]:
         raise ValueError(
             f"The trainer's {some(changed)} differ from the engine's, as after PiSSA or a merge. "
-            "Leave out adapters_only this once."
+            f"{_SEND_ALL}"
         )
 
 

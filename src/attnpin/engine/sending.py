@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from attnpin.dispatch.environment import warn_once
+from attnpin.distributed import checksums
 from attnpin.engine.sources import source_of
 
 _FILE_BYTES = 2**30
@@ -38,9 +39,10 @@ def send_update(
     connect: Callable[[], Client] | None,
     banned_tokens: Any = None,
     version: int | str | None = None,
+    already_loaded: bool = False,
 ) -> None:
     """On every rank that shares the weights. One that has no engine to update can't `connect`."""
-    update = Update(model, adapters_only, banned_tokens, version)
+    update = Update(model, adapters_only, banned_tokens, version, already_loaded)
     with update.peers.together():
         try:
             if connect is not None:
@@ -62,6 +64,7 @@ class Update:
         adapters_only: bool,
         banned_tokens: Any = None,
         version: int | str | None = None,
+        already_loaded: bool = False,  # by the host, so checksums go in the parameters' place
     ) -> None:
         source = source_of(model)
         self.peers = source.peers
@@ -72,6 +75,10 @@ class Update:
                 "The trainer's model isn't pinned with invariant=True, so its logprobs will differ "
                 "from the engine's, and the update can't be checked."
             )
+        if already_loaded:
+            found, wanted = source.tensors(self.manifest), self.manifest.parameters
+            sums = {name: checksums.whole_checksum(x) for name, x in found if name in wanted}
+            self.manifest.unsent.update(zip(sums, checksums.read([*sums.values()]), strict=True))
         self.tensors = source.tensors(self.manifest)
 
     def announce(self, client: Client) -> None:

@@ -1,11 +1,15 @@
 """What only SGLang has: its kinds of logprobs, its own updates, its settings and its requests."""
 
 import asyncio
+import copy
 import json
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from support.engines import train, trainers
+from support.meshes import free_port
 from support.models import VOCABULARY, with_lora
 from support.sglang_engines import Drawn, engine, forked, is_exact, params
 
@@ -39,6 +43,7 @@ def send(started, tensors, **keywords):
 @forked
 def test_every_kind_of_logprob_is_exact_and_draws_follow_them(tmp_path):
     model = trainers(tmp_path)
+    os.environ["SGLANG_LOGPROB_CHUNK_SIZE"] = "3"  # so that a prompt's come in chunks
     asked = {"return_logprob": True, "top_logprobs_num": 3, "token_ids_logprob": [2, 50]}
     with engine(tmp_path, skip_tokenizer_init=False, max_running_requests=32) as started:
         cut = params(temperature=0.5, top_k=4, min_new_tokens=2)
@@ -113,7 +118,33 @@ def test_require_proof_holds_back_sglangs_own_updates(tmp_path):
         assert send(started, train(model).state_dict().items())[0]
         with pytest.raises(ValueError, match="no proof"):
             is_exact(started, model)
-        update_weights(started, model)
+        other = train(copy.deepcopy(model))
+        with pytest.raises(ValueError, match="differ from the engine's"):
+            update_weights(started, other, already_loaded=True)
+        with pytest.raises(ValueError, match="no proof"):
+            is_exact(started, model)
+        update_weights(started, model, already_loaded=True)
+        assert is_exact(started, model)
+
+
+@forked
+def test_weights_by_sglangs_own_process_group(tmp_path):
+    from sglang.srt.utils import init_custom_process_group
+
+    model, port, name = trainers(tmp_path), free_port(), "weight_update_group"
+    with engine(tmp_path) as started, ThreadPoolExecutor(1) as trainer:
+        joining = trainer.submit(
+            init_custom_process_group, "gloo", f"tcp://127.0.0.1:{port}", None, 2, 0, None, name
+        )
+        assert started.init_weights_update_group("127.0.0.1", port, 1, 2, name, "gloo")[0]
+        names, tensors = zip(*train(model).state_dict().items(), strict=True)
+        for tensor in tensors:
+            trainer.submit(lambda x: joining.result().broadcast(x, 0).wait(), tensor)
+        started.begin_weight_update()
+        described = [x.dtype for x in tensors], [list(x.shape) for x in tensors]
+        assert started.update_weights_from_distributed(list(names), *described)[0]
+        started.end_weight_update()
+        update_weights(started, model, already_loaded=True)
         assert is_exact(started, model)
 
 

@@ -25,6 +25,7 @@ def update_weights(
     adapters_only: bool = False,
     banned_tokens: BannedTokens = None,
     version: int | str | None = None,
+    already_loaded: bool = False,
 ) -> None:
     """Make an SGLang engine compute what `model` does now, prove it, and empty its radix cache.
 
@@ -40,9 +41,10 @@ def update_weights(
         adapters_only: send no base weights, because the engine has them already.
         banned_tokens: what you pass to `score`. An engine that bans any must be told each time.
         version: becomes SGLang's `weight_version`.
+        already_loaded: SGLang's own calls have brought the weights, so only check and prove them.
     """
     connect = None if engine is None else partial(client_for, engine, version)
-    send_update(model, adapters_only, connect, banned_tokens, version)
+    send_update(model, adapters_only, connect, banned_tokens, version, already_loaded)
 
 
 class Client:
