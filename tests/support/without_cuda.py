@@ -56,11 +56,16 @@ def stand_ins():
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import moe_utils, token_dispatcher
 
+    # `with torch.device(...)` lists the factories once. If it listed ours, transformers wouldn't
+    # see that it builds on "meta", and would leave the rotary tables unset.
+    with torch.device("meta"):
+        torch.empty(0)
     stream = mock.Mock()
     replaced = [
         (torch.cuda, "current_device", lambda: "cpu"),
         (torch.cuda, "synchronize", lambda *_: None),
-        *((torch.cuda, name, lambda *_, **__: stream) for name in ("Stream", "current_stream")),
+        (torch.cuda, "Stream", type("Stream", (), {"__new__": lambda *_, **__: stream})),
+        (torch.cuda, "current_stream", lambda *_, **__: stream),
         (torch.cuda, "stream", contextlib.nullcontext),
         *((torch, name, _on_cpu(getattr(torch, name))) for name in ("zeros", "ones", "tensor")),
         (torch.Tensor, "cuda", lambda x, *_, **__: x),

@@ -155,7 +155,8 @@ def saved_and_loaded(family, first, second, lora=False):
 
 def checkpoints(_, on, to, family):
     saved_and_loaded(family, (stock, on), (ours, to))
-    saved_and_loaded(family, (ours, on), (stock, to))
+    # Stock's local attention has no context parallelism, so those ranks become replicas.
+    saved_and_loaded(family, (ours, on), (stock, to.replace("cp2", "")))
 
 
 def checkpoints_with_adapters(_, on, to):
