@@ -114,7 +114,8 @@ def test_grpo_with_lora_experts_and_tools_on_two_replicas_without_recomputing(tm
 
 
 def test_stale_samples_are_no_mismatch(tmp_path):
-    log = run(tmp_path, "trainer.v1.trainer_mode=colocate_async", family="qwen3_next")
+    whole_pages = f"{ROLLOUT}.max_num_batched_tokens=64"  # each is sized to hold a state
+    log = run(tmp_path, "trainer.v1.trainer_mode=colocate_async", whole_pages, family="qwen3_next")
     assert_exact(log, [1])
     assert log[3]["training/off_policy/trajectory_staleness_worst/max"] > 0
     assert log[3][DIFFERENCE] > 0
