@@ -1,15 +1,11 @@
-"""Real megatron-core models on a CPU, beside the same with Megatron's own attention.
+"""Real megatron-core models on a CPU, beside the same with Megatron's own attention."""
 
-Megatron's local layers name the GPU in four places, which `megatron_on_a_cpu` redirects.
-"""
-
-import contextlib
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 from support.oracle import oracle
+from support.without_cuda import stand_ins
 from torch import distributed
 
 import attnpin
@@ -32,13 +28,8 @@ def _window_mask(queries, keys, window):
 def megatron_on_a_cpu():
     from megatron.core import parallel_state
 
-    with pytest.MonkeyPatch.context() as patch:
+    with stand_ins(), pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        patch.setattr(torch.cuda, "current_device", lambda: "cpu")
-        patch.setattr(
-            "megatron.core.tensor_parallel.get_cuda_rng_tracker",
-            lambda: SimpleNamespace(fork=contextlib.nullcontext),
-        )
         softmax = "megatron.core.fusions.fused_softmax"
         patch.setattr(f"{softmax}.get_sliding_window_causal_mask", _window_mask)
         patch.setattr(f"{softmax}.get_default_causal_mask", lambda n: _window_mask(n, n, (n, 0)))

@@ -5,11 +5,13 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from attnpin.cli.main import app
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
+VERSION = "--flash-attention-version"
 
 
 def printed(line):
@@ -18,9 +20,12 @@ def printed(line):
 
 def validate(variables, flags, **_):
     from megatron.core.models.common.language_module.language_module import LanguageModule
-    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer import TransformerConfig, utils
     from megatron.core.transformer.enums import AttnBackend
 
+    newer = {}
+    if not (is_0_16 := hasattr(LanguageModule, "_set_attention_backend")) and VERSION in flags:
+        newer = {"flash_attention_version": int(flags[flags.index(VERSION) + 1])}
     config = TransformerConfig(
         num_layers=1,
         hidden_size=8,
@@ -29,9 +34,16 @@ def validate(variables, flags, **_):
         deterministic_mode="--deterministic-mode" in flags,
         batch_invariant_mode="--batch-invariant-mode" in flags,
         bf16="--bf16" in flags,
+        params_dtype=torch.bfloat16 if "--bf16" in flags else torch.float32,
+        attention_dropout=0.0 if "--attention-dropout" in flags else 0.1,
+        **newer,
     )
     with mock.patch.dict("os.environ", variables):
-        LanguageModule._set_attention_backend(SimpleNamespace(config=config))
+        if is_0_16:
+            LanguageModule._set_attention_backend(SimpleNamespace(config=config))
+        else:
+            config.batch_invariant_mode = False  # or it would ask for TransformerEngine
+            utils.set_attention_backend(config)
 
 
 @pytest.mark.parametrize(
@@ -47,5 +59,5 @@ def test_megatron_accepts_it(line):
 
 
 def test_it_would_refuse_another_backends_variables():
-    with pytest.raises(AssertionError, match="NVTE_FLASH_ATTN set to 0"):
+    with pytest.raises(AssertionError, match=r"NVTE_FLASH_ATTN (is )?set to 0"):
         validate(printed("--backend fused")["variables"], printed("--backend flash")["flags"])

@@ -32,6 +32,13 @@ def _type_as_on_cuda(x, *args, stock=torch.Tensor.type, **kwargs):
     return found.replace("torch.", "torch.cuda.") if isinstance(found, str) else found
 
 
+class _WithOneDevice:
+    """torch, for a module that names the current GPU by its index."""
+
+    def __getattr__(self, name):
+        return (lambda *_: torch.device("cpu")) if name == "device" else getattr(torch, name)
+
+
 def _as_if_moved(x, as_numpy=False, **_):
     return x.numpy() if as_numpy and torch.is_tensor(x) else x
 
@@ -53,6 +60,7 @@ def _destroy_only_the_world(group=None, destroy=distributed.destroy_process_grou
 
 @contextlib.contextmanager
 def stand_ins():
+    from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import moe_utils, token_dispatcher
 
@@ -64,6 +72,8 @@ def stand_ins():
     replaced = [
         (torch.cuda, "current_device", lambda: "cpu"),
         (torch.cuda, "synchronize", lambda *_: None),
+        (torch.cuda, "is_current_stream_capturing", lambda: False),
+        (rotary_pos_embedding, "torch", _WithOneDevice()),
         (torch.cuda, "Stream", type("Stream", (), {"__new__": lambda *_, **__: stream})),
         (torch.cuda, "current_stream", lambda *_, **__: stream),
         (torch.cuda, "stream", contextlib.nullcontext),

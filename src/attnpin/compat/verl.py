@@ -58,7 +58,10 @@ def _after_import(wanted: str, then: Callable[[Any], None]) -> None:
 
 def actor_class(remote: Any) -> Any:
     """The class under `ray.remote`, which unlike its wrapper can be subclassed."""
-    return remote.__ray_actor_class__
+    inner = remote.__ray_actor_class__
+    # Ray would send a class that it can't find by name as a copy, whose `super()` then fails.
+    inner.__qualname__ = f"{inner.__name__}.__ray_actor_class__"
+    return inner
 
 
 def keep_input_dtypes(unit: Any) -> None:

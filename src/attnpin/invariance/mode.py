@@ -91,7 +91,7 @@ class InvariantMode(TorchFunctionMode, Reopens):
         # An operator that returns nothing has written somewhere.
         computed = len(given if result is None else _floats_in(result)) > 0
         if (computed and not sound) or (computed and given) or name in UNSOUND:
-            if not self.lenient and not _is_torchs_own_call():
+            if not self.lenient and not _is_trusted_call():
                 raise Refusal(_complaint(name, given))
             if self.lenient and not is_compiling():
                 self.worked = True
@@ -164,11 +164,12 @@ def _floats_in(value: Any) -> list[Tensor]:
     return []
 
 
-def _is_torchs_own_call() -> bool:
-    """Whether the operator comes from FSDP, or from a graph that was traced under this mode.
+def _is_trusted_call() -> bool:
+    """Whether the operator comes from a wrapper, or from a graph that was traced under this mode.
 
-    FSDP gathers weights from hooks inside the pass, and only copies them. A graph runs with the
-    mode still on if only a part of the model is compiled, and was checked as it was traced.
+    FSDP and Megatron's DDP gather weights from hooks inside the pass, and only copy them. A graph
+    runs with the mode still on if only a part of the model is compiled, and was checked as it was
+    traced.
     """
     if is_compiling():
         return False
@@ -176,7 +177,7 @@ def _is_torchs_own_call() -> bool:
     in_graph = False
     while frame is not None:
         package = frame.f_globals.get("__name__") or ""
-        if package.startswith("torch.distributed.fsdp"):
+        if package.startswith(("torch.distributed.fsdp", "megatron.core.distributed.")):
             return True
         if package == "torch._dynamo.eval_frame":
             return in_graph
