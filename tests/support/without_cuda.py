@@ -8,6 +8,7 @@ As a program, it runs another under these stand-ins:
 
 import contextlib
 import functools
+import gc
 import os
 import runpy
 import sys
@@ -104,3 +105,6 @@ if __name__ == "__main__":
     sys.argv = sys.argv[1 + is_module :]
     with stand_ins():
         (runpy.run_module if is_module else runpy.run_path)(sys.argv[0], run_name="__main__")
+    # A gloo thread that outlives the interpreter aborts it, so end those of the shared groups.
+    _group.cache_clear()
+    gc.collect()
