@@ -71,7 +71,7 @@ def lengths(quick, long):
     )
 
 
-@lengths(12, 200)
+@lengths(6, 200)
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_in_one_process(examples):
     explore(lambda: Run(SmallestHost()), examples)
@@ -82,7 +82,7 @@ class InVllm:
         self.update, self.serves = partial(update_weights, llm), partial(engines.is_exact, llm)
 
 
-@lengths(3, 40)
+@lengths(2, 40)
 @isolated
 def test_with_vllm(tmp_path, examples):
     base().save_pretrained(tmp_path)
@@ -111,7 +111,7 @@ def on_a_mesh(mesh, examples):
                 raise
 
 
-QUICK = [on(mesh, on_a_mesh, examples=2) for mesh in ("dp2", "tp2")]
+QUICK = [on("dp2", on_a_mesh, examples=2)]
 LONG = [on(mesh, on_a_mesh, examples=40) for mesh in ("dp2", "tp2", "cp2")]
 
 

@@ -139,7 +139,7 @@ def graphs_compiled():
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @compiles_here
 def test_one_fused_kernel_serves_every_length_layout_and_window():
     before = graphs_compiled()

@@ -129,7 +129,7 @@ def test_torchtitans_variable_turns_autotuning_off(monkeypatch):
     assert traced(attnpin.Attention("flex"), *torch.randn(3, 1, 4, 2, 16)).marks() == [FIXED]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_regional_inductor_compiles_a_pinned_model(caplog):
     model = tiny(num_hidden_layers=1)
     expected, real = model(**batch()).logits, batch()["attention_mask"].bool()

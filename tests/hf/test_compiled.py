@@ -61,6 +61,7 @@ def test_a_packed_batch_is_one_graph_whatever_its_boundaries(policy):
     assert_whole(counter)
 
 
+@pytest.mark.exhaustive
 def test_boundaries_given_outright_and_no_mask_at_all():
     model = pinned(num_hidden_layers=1)
     compiled, counter = counted(model, fullgraph=True)
@@ -106,6 +107,7 @@ def test_prefill_and_decoding_by_hand_with_a_static_cache():
     assert_whole(counter, graphs=2)
 
 
+@pytest.mark.exhaustive
 def test_training_with_lora_a_loss_and_checkpointing():
     model = with_lora(pinned("gpt2", n_layer=1, use_cache=False)).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -150,6 +152,7 @@ def test_inductor_keeps_eager_bits_without_a_warning(family, dtype):
     assert not torch._inductor.config.emulate_precision_casts
 
 
+@pytest.mark.exhaustive
 @torch.no_grad()
 def test_plain_inductor_changes_bits_and_says_so():
     model, batch = pinned(dtype=torch.bfloat16, num_hidden_layers=1), padded(sequences(30, 21))
