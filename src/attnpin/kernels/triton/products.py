@@ -106,8 +106,11 @@ def gated_linear(
     (M, K), N = as_matrix(x).shape, len(weights[0])
     out = x.new_empty(*x.shape[:-1], N)
     arguments = (x, tuple(weights), tuple(biases), out, M, N, K, kind)
-    tiles = tile.covering(M, N)
-    _multiply(matmul.gated_linear_kernel, tiles, tile, x, *arguments, WHOLE=tile.divides(K))
+    # Two products' addresses would overflow the registers of a thread that loads this much.
+    if not tile.swapped and (tile.rows + tile.columns) * tile.depth >= 96 * 32 * tile.warps:
+        tile = tile._replace(warps=2 * tile.warps)
+    named = {"WHOLE": tile.divides(K), "maxnreg": 255}
+    _multiply(matmul.gated_linear_kernel, tile.covering(M, N), tile, x, *arguments, **named)
     return out
 
 
