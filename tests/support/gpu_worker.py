@@ -11,7 +11,6 @@ from unittest import mock
 
 import torch
 from vllm.model_executor.layers.attention import attention
-from vllm.model_executor.warmup.kernel_warmup import kernel_warmup
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu import cudagraph_utils, warmup
 from vllm.v1.worker.workspace import init_workspace_manager
@@ -60,9 +59,7 @@ class Extension:
         init_workspace_manager(self.device)
         runner.profile_run()
         runner._dummy_run(runner.max_num_tokens, is_profile=True)  # as FlashInfer's tuning does
-        if is_0_24():  # which warms up after it has captured
-            kernel_warmup(self)
-        else:
+        if not is_0_24():  # which warms up after it has captured
             warmup.warmup_kernels(runner, self.execute_model, self.sample_tokens)
             warmup.run_kv_cache_sizing_warmup(runner, self.execute_model, self.sample_tokens)
         if capture:

@@ -1,4 +1,6 @@
 import json
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 from support.engines import engine, saved, trainers
@@ -16,12 +18,15 @@ def test_parity_samples_in_vllm(tmp_path):
     (tmp_path / "prompts.txt").write_text("w5 w6 w7\nw8\n")
     arguments = ["parity", str(tmp_path), "--sampler", "vllm", "--new-tokens", "6"]
     arguments += ["--prompts", str(tmp_path / "prompts.txt")]
-    result = CliRunner().invoke(app, [*arguments, "--json"], catch_exceptions=False)
+    # vLLM 0.24 would ask for a file descriptor, which the runner's output lacks.
+    plain = mock.patch("vllm.distributed.parallel_state.suppress_stdout", nullcontext, create=True)
+    invoke = plain(CliRunner().invoke)
+    result = invoke(app, [*arguments, "--json"], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     report = json.loads(result.stdout)
     assert report["pinned"]["identical"] == report["pinned"]["tokens"] == 2 + 2 * 6
     assert report["stock"]["identical"] < 14
-    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    result = invoke(app, arguments, catch_exceptions=False)
     assert "OK: pinned, every logprob has the same bits in vLLM" in result.stdout
 
 

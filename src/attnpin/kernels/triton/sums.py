@@ -12,7 +12,7 @@ from torch import Tensor
 from attnpin.kernels.primitives import LIMIT, RUN, STEP
 from attnpin.kernels.triton.arithmetic import dot
 from attnpin.kernels.triton.groups import group_rows
-from attnpin.kernels.triton.launch import as_constants, ceil_div, contiguous, launch
+from attnpin.kernels.triton.launch import as_constants, capability, ceil_div, contiguous, launch
 from attnpin.kernels.triton.product_tiles import ProductTile
 
 _STEPS_IN_ONE, _MOST = tl.constexpr(1 / STEP), tl.constexpr(LIMIT / STEP)
@@ -123,6 +123,8 @@ def add_products(
     stops_R = torch.searchsorted(counted_R, counted_R, right=True, out_int32=True)
     a_RM, b_RN = (x if x.stride(1) == 1 else x.contiguous() for x in (a_RM, b_RN))
     tile = _FLOAT_TILE if a_RM.dtype == torch.float32 else _HALF_TILE
+    if capability(a_RM.device) >= (12, 0):  # where 128 rows would spill
+        tile = tile._replace(rows=64)
     tensors = (sums_XMN, spoiled, a_RM, b_RN, places_R.contiguous(), stops_R, ends_X.contiguous())
     arguments = (*tensors, a_RM.stride(0), b_RN.stride(0), R, M, N, as_constants(tile))
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
