@@ -163,34 +163,24 @@ TYPES = [
 ]
 
 
-@pytest.fixture(scope="module")
-def types(tmp_path_factory):
-    return meshes.Launch(2, __file__, "TYPES", tmp_path_factory.mktemp("types"))
-
-
-@pytest.fixture(scope="module")
-def two(tmp_path_factory):
-    return meshes.Launch(2, __file__, "TWO", tmp_path_factory.mktemp("two"))
-
-
-@pytest.fixture(scope="module")
-def four(tmp_path_factory):
-    return meshes.Launch(4, __file__, "FOUR", tmp_path_factory.mktemp("four"))
+types = meshes.launch_of(2, __file__, "TYPES")
+two = meshes.launch_of(2, __file__, "TWO")
+four = meshes.launch_of(4, __file__, "FOUR")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", TWO, ids=lambda scenario: scenario.name)
+@meshes.each(TWO)
 def test_on_two_ranks(two, scenario):
     two.check(scenario)
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("scenario", FOUR, ids=lambda scenario: scenario.name)
+@meshes.each(FOUR)
 def test_on_four_ranks(four, scenario):
     four.check(scenario)
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("scenario", TYPES, ids=lambda scenario: scenario.name)
+@meshes.each(TYPES)
 def test_each_type_whose_heads_stay_split(types, scenario):
     types.check(scenario)

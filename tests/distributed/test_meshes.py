@@ -1,10 +1,8 @@
 """`parallelize` under real torchrun processes. The scenarios are in support."""
 
-from operator import attrgetter
-
 import pytest
 from support import faults, parallel, titan
-from support.meshes import Launch, on
+from support.meshes import each, launch_of, on
 from support.models import FAMILIES
 from support.parallel import trains
 
@@ -109,21 +107,9 @@ EIGHT = [
 ]
 
 
-def launch_of(ranks, name):
-    @pytest.fixture(scope="module")
-    def launch(tmp_path_factory):
-        return Launch(ranks, __file__, name, tmp_path_factory.mktemp("ranks"))
-
-    return launch
-
-
-two, three = launch_of(2, "TWO"), launch_of(3, "THREE")
-four, eight = launch_of(4, "FOUR"), launch_of(8, "EIGHT")
-quick, more = launch_of(2, "QUICK"), launch_of(4, "MORE_ON_FOUR")
-
-
-def each(scenarios):
-    return pytest.mark.parametrize("scenario", scenarios, ids=attrgetter("name"))
+two, three = launch_of(2, __file__, "TWO"), launch_of(3, __file__, "THREE")
+four, eight = launch_of(4, __file__, "FOUR"), launch_of(8, __file__, "EIGHT")
+quick, more = launch_of(2, __file__, "QUICK"), launch_of(4, __file__, "MORE_ON_FOUR")
 
 
 @pytest.mark.slow

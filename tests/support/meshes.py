@@ -104,6 +104,20 @@ class Launch:
         assert self.done.returncode == 0, self.done.stderr[-4000:]
 
 
+def launch_of(ranks, file, name):
+    """A fixture that makes that launch once for its module."""
+
+    @pytest.fixture(scope="module")
+    def launch(tmp_path_factory):
+        return Launch(ranks, file, name, tmp_path_factory.mktemp("ranks"))
+
+    return launch
+
+
+def each(scenarios):
+    return pytest.mark.parametrize("scenario", scenarios, ids=lambda scenario: scenario.name)
+
+
 def run(scenarios):
     """Yields each scenario's name, and what went wrong on this rank."""
     distributed_c10d.default_pg_timeout = PATIENCE  # a mesh's groups don't inherit the world's

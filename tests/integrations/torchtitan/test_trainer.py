@@ -4,7 +4,7 @@ import re
 
 import pytest
 from support import titan_jobs as jobs
-from support.meshes import Launch, on, torchrun
+from support.meshes import Launch, each, launch_of, on, torchrun
 
 NO_SEQUENCE = "--parallelism.no-enable_sequence_parallel"
 INTERLEAVED = "--parallelism.pipeline_parallel_schedule=Interleaved1F1B"
@@ -56,18 +56,8 @@ MORE = [
 UNEVEN = [step(3, "qwen3", "cp3", "float32", "--training.seq_len=36")]  # 8 heads, 2 for keys
 
 
-def each(scenarios):
-    return pytest.mark.parametrize("scenario", scenarios, ids=lambda scenario: scenario.name)
-
-
-@pytest.fixture(scope="module")
-def quick(tmp_path_factory):
-    return Launch(2, __file__, "QUICK", tmp_path_factory.mktemp("ranks"))
-
-
-@pytest.fixture(scope="module")
-def more(tmp_path_factory):
-    return Launch(4, __file__, "MORE", tmp_path_factory.mktemp("ranks"))
+quick = launch_of(2, __file__, "QUICK")
+more = launch_of(4, __file__, "MORE")
 
 
 @pytest.mark.slow
